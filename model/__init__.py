@@ -1,0 +1,8 @@
+"""The architectures, their loss, and the way to open an exported one."""
+
+from .base import LanguageModel
+from .catalog import ModelConfig, build
+from .delta import DeltaConfig, DeltaLM
+from .exported import load
+
+__all__ = ["DeltaConfig", "DeltaLM", "LanguageModel", "ModelConfig", "build", "load"]

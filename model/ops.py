@@ -1,0 +1,37 @@
+"""Building blocks that architectures share."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+RMS_EPS = 1e-6
+ROPE_BASE = 10_000
+
+
+def widened(values: Tensor) -> Tensor:
+    """At least float32, for sums and angles that bf16 would spoil."""
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def rms(values: Tensor) -> Tensor:
+    """The last dimension over the root of its mean square, in at least float32."""
+    values = widened(values)
+    return values * torch.rsqrt(values.square().mean(-1, keepdim=True) + RMS_EPS)
+
+
+@lru_cache(maxsize=8)
+@torch.inference_mode(False)  # a cached table must also serve a later backward pass
+def rope_table(length: int, head_dim: int, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Cosines and sines, (2, length, 1, head_dim / 2), in at least float32."""
+    rates = ROPE_BASE ** -(torch.arange(0, head_dim, 2, dtype=torch.float64) / head_dim)
+    angles = torch.arange(length, dtype=torch.float64)[:, None, None] * rates
+    table = torch.stack([angles.cos(), angles.sin()])
+    return table.to(device, torch.promote_types(dtype, torch.float32))
+
+
+def rope(heads: Tensor, table: Tensor) -> Tensor:
+    """Rotate (batch, length, heads, head_dim), pairing a head's first half with its second."""
+    cos, sin = table
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, first * sin + second * cos], dim=-1)
