@@ -1,0 +1,1 @@
+"""Sources, tokens, their order, and probes."""

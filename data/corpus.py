@@ -1,0 +1,81 @@
+"""The order of documents.
+
+A pass shuffles the files and deals them onto *shelves*. A shelf's pieces are shuffled and dealt
+into *blocks*, and a block's documents are shuffled. So any place in the order is reached by
+reading one shelf's indexes and one block, however large the source is.
+"""
+
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain
+from typing import TypeVar
+
+from .draws import Draws
+from .files import SourceFile
+from .pieces import Piece, cut
+from .settings import DataSettings
+from .sources import Source
+from .tokenizer import Tokenizer, Tokens
+
+T = TypeVar("T")
+
+# Stored cursors depend on both.
+_SHELF_FILES = 16
+_BLOCK_PIECES = 16
+
+_CONNECTIONS = 4
+
+
+@dataclass(frozen=True)
+class Block:
+    shelf: int
+    number: int
+    documents: list[Tokens]
+    share: float  # of the whole source, estimated from sizes
+
+
+def _shuffled(items: Sequence[T], *key: int) -> list[T]:
+    return [items[index] for index in Draws(*key).permutation(len(items))]
+
+
+def _dealt(items: list[T], most: int) -> list[list[T]]:
+    """As few groups as hold the items, and of even sizes, so that none is a poor mix."""
+    groups = -(-len(items) // most)
+    return [items[start::groups] for start in range(groups)]
+
+
+class Corpus:
+    def __init__(self, source: Source, settings: DataSettings, tokenizer: Tokenizer) -> None:
+        if source.shard_index:
+            source.shard_index.check_fits(settings, tokenizer)
+        self.source, self.settings, self.tokenizer = source, settings, tokenizer
+        self._bytes = sum(file.size for file in source.files)
+        # This shelf and the next. A source of one shelf is thus opened only once.
+        self.pieces = lru_cache(2 * _SHELF_FILES)(self._pieces)
+
+    def _pieces(self, file: SourceFile) -> list[Piece]:
+        return cut(file, self.settings, self.tokenizer)
+
+    def blocks(
+        self, *key: int, shelf: int = 0, block: int = 0, look_ahead: bool = False
+    ) -> Generator[Block, None, None]:
+        """One pass, in the order that the key gives, from a block onwards.
+
+        With `look_ahead` each shelf is opened while the one before it is read.
+        """
+        shelves = _dealt(_shuffled(self.source.files, *key), _SHELF_FILES)
+        with ThreadPoolExecutor(_CONNECTIONS) as readers, ThreadPoolExecutor(1) as scout:
+            scouted: list[Future[list[Piece]]] = []
+            for number in range(shelf, len(shelves)):
+                wait(scouted)  # whatever failed there is tried again here
+                pieces = list(chain.from_iterable(readers.map(self.pieces, shelves[number])))
+                if look_ahead and number + 1 < len(shelves):
+                    scouted = [scout.submit(self.pieces, file) for file in shelves[number + 1]]
+                blocks = _dealt(_shuffled(pieces, *key, number), _BLOCK_PIECES)
+                for index in range(block if number == shelf else 0, len(blocks)):
+                    read = readers.map(Piece.documents, blocks[index])
+                    documents = _shuffled(list(chain.from_iterable(read)), *key, number, index)
+                    share = sum(piece.stored_bytes for piece in blocks[index]) / self._bytes
+                    yield Block(number, index, documents, share)

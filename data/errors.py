@@ -1,0 +1,6 @@
+class DataError(Exception):
+    """The data, or the way it was named, is wrong. Trying again will not help."""
+
+
+class Outage(Exception):
+    """A server stayed out of reach for longer than we wait. Trying again later may help."""

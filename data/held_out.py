@@ -1,0 +1,97 @@
+"""What is read before training: validation text, the unigram prior, and the token budget.
+
+All three come from the start of one fixed order of the source, which no seed changes.
+"""
+
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from .corpus import Corpus
+from .draws import Draws, Purpose
+from .errors import DataError
+from .probes import Ids, insert_probes
+from .tokenizer import Tokens
+from .windows import Batch, joined, windows_of
+
+_PRIOR_TOKENS = 2**22
+# Probes are scored on part of the validation text, at a rate that gives each kind some hundreds.
+_PROBE_WINDOWS = 256
+_LEAST_PROBE_RATE = 0.01
+
+
+@dataclass(frozen=True)
+class Validation:
+    text: Batch
+    probes: Batch | None  # None where the job trains without probes
+    digests: frozenset[int]  # of its documents
+
+    def without(self, documents: list[Tokens]) -> list[Tokens]:
+        """Drop its documents. They go by content, so a copy elsewhere is held out too."""
+        return [each for each in documents if _digest(each) not in self.digests]
+
+
+@dataclass(frozen=True)
+class Survey:
+    log_frequencies: NDArray[np.float64]  # add-one, over the whole vocabulary
+    training_tokens: int  # in one pass
+    is_exact: bool
+
+    def unigram_loss(self, targets: Ids) -> float:
+        return float(-self.log_frequencies[targets].mean())
+
+
+def _digest(document: Tokens) -> int:
+    return xxhash.xxh3_64_intdigest(document)  # type: ignore[arg-type]
+
+
+def hold_out(corpus: Corpus) -> Validation:
+    settings, tokenizer = corpus.settings, corpus.tokenizer
+    needed = settings.validation_tokens // settings.context * settings.context + 1
+    documents, tokens = [], 0
+    with closing(corpus.blocks(Purpose.HELD_OUT_ORDER)) as blocks:
+        for document in (document for block in blocks for document in block.documents):
+            documents.append(document)
+            if (tokens := tokens + 1 + len(document)) >= needed:
+                break
+        else:
+            raise DataError(
+                f"data.source has {tokens:,} tokens in all, too few to hold out "
+                f"data.validation_tokens={settings.validation_tokens} and train on the rest"
+            )
+    windows = windows_of(joined(documents, tokenizer.end_of_text)[:needed], settings.context)
+    probes = None
+    if settings.probe_rate:
+        rate = max(settings.probe_rate, _LEAST_PROBE_RATE)
+        draws = Draws(Purpose.HELD_OUT_PROBES)
+        some = windows[:: -(-len(windows) // _PROBE_WINDOWS)]
+        probes = Batch(*insert_probes(some, rate, tokenizer.text_vocab_size, draws))
+    text = Batch(windows[:, :-1].astype(np.int32), windows[:, 1:].astype(np.int32))
+    return Validation(text, probes, frozenset(map(_digest, documents)))
+
+
+def survey(corpus: Corpus, validation: Validation) -> Survey:
+    tokenizer = corpus.tokenizer
+    counts = np.ones(tokenizer.vocab_size)
+    seen = sampled = 0
+    share, is_exact = 0.0, False
+    with closing(corpus.blocks(Purpose.HELD_OUT_ORDER)) as blocks:
+        for block in blocks:
+            sample = joined(validation.without(block.documents), tokenizer.end_of_text)
+            counts += np.bincount(sample[: _PRIOR_TOKENS - sampled], minlength=len(counts))
+            seen += sum(map(len, block.documents)) + len(block.documents)
+            share += block.share
+            if (sampled := sampled + len(sample)) >= _PRIOR_TOKENS:
+                break
+        else:
+            is_exact = True
+    if not sampled:
+        raise DataError(
+            "no document is left to train on after validation; lower data.validation_tokens"
+        )
+    is_exact = is_exact or share > 1 - 1e-9
+    training_tokens = sampled if is_exact else round(seen / share) - (seen - sampled)
+    return Survey(np.log(counts / counts.sum()), training_tokens, is_exact)

@@ -1,0 +1,57 @@
+"""Writing a source as token shards."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import fsspec
+from tqdm import tqdm
+
+from . import shards
+from .corpus import Corpus
+from .errors import DataError
+from .files import SourceFile
+from .pieces import Piece, cut
+from .tokenizer import Tokens
+
+_PIECES_AT_ONCE = 8
+
+
+def write_shards(corpus: Corpus, url: str) -> int:
+    """Write the shards that the folder lacks, and return how many that was."""
+    settings, files = corpus.settings, corpus.source.files
+    index = shards.Index(
+        source=corpus.source.record.model_dump(exclude={"name"}),
+        column=settings.column,
+        text_documents=settings.text_documents,
+        tokenizer=settings.tokenizer,
+        tokenizer_fingerprint=corpus.tokenizer.fingerprint,
+    )
+    fs, folder = fsspec.url_to_fs(url)
+    present = {path.rpartition("/")[2] for path in fs.glob(f"{folder}/[!.]*")}
+    index_path = f"{folder}/{shards.INDEX_FILE}"
+    if not present:
+        fs.makedirs(folder, exist_ok=True)
+        fs.pipe_file(index_path, index.model_dump_json(indent=1).encode())
+    elif shards.INDEX_FILE not in present:
+        raise DataError(f"{url} holds other files; token shards need a folder of their own")
+    elif shards.Index.model_validate_json(fs.cat_file(index_path)) != index:
+        raise DataError(f"{url} holds the shards of other data, or of another tokenizer")
+
+    todo = [pair for pair in zip(index.shard_names(), files, strict=True) if pair[0] not in present]
+    total = sum(file.size for file in files)
+    done = total - sum(file.size for _, file in todo)
+    bar = tqdm(total=total, initial=done, unit="B", unit_scale=True, disable=None)
+
+    def tokenized(file: SourceFile) -> Iterator[list[Tokens]]:
+        pieces = cut(file, settings, corpus.tokenizer)
+        for start in range(0, len(pieces), _PIECES_AT_ONCE):
+            some = pieces[start : start + _PIECES_AT_ONCE]
+            yield from pool.map(Piece.documents, some)
+            bar.update(int(sum(piece.stored_bytes for piece in some)))
+
+    with bar, ThreadPoolExecutor(_PIECES_AT_ONCE // 2) as pool:
+        for name, file in todo:
+            with fs.open(f"{folder}/.draft", "wb") as draft:
+                shards.write(draft, tokenized(file))
+            fs.mv(f"{folder}/.draft", f"{folder}/{name}")
+    return len(todo)

@@ -1,0 +1,29 @@
+"""The `data` section of a job."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+Name = Annotated[str, Field(min_length=1)]
+
+
+@dataclass(frozen=True)
+class DataSettings:
+    source: Name
+    column: Name = "text"
+    text_documents: Literal["passages", "lines"] = "passages"  # what a plain text file is cut into
+    tokenizer: Name = "openai-community/gpt2"
+    end_of_text: Name | None = None  # None: the tokenizer's usual one
+    context: PositiveInt = 1024
+    probe_rate: Annotated[float, Field(ge=0, le=0.1)] = 0.002
+    validation_tokens: PositiveInt = 10_485_760
+    passes: PositiveInt = 1  # the most times that a document may be trained on
+    outage_minutes: PositiveFloat = 30
+
+    def __post_init__(self) -> None:
+        if self.validation_tokens < self.context:
+            raise ValueError(
+                f"validation_tokens {self.validation_tokens} is less than one context "
+                f"of {self.context}"
+            )

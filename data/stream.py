@@ -1,0 +1,97 @@
+"""The training batches: a function of the source, the data settings, the seed and the step."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from .corpus import Corpus
+from .draws import Draws, Purpose
+from .errors import DataError
+from .held_out import Validation
+from .probes import insert_probes
+from .tokenizer import Tokens
+from .windows import Batch, joined, windows_of
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """Where the next batch starts. This is all the state that the data has."""
+
+    epoch: int = 0
+    shelf: int = 0
+    block: int = 0
+    token: int = 0
+
+
+@dataclass(frozen=True)
+class Order:
+    """Which batches: their seed and size, and the one to begin with."""
+
+    seed: int
+    rows: int
+    cursor: Cursor = Cursor()
+    first_step: int = 1
+
+
+@dataclass(frozen=True)
+class Delivery:
+    step: int
+    batch: Batch
+    batch_hash: str
+    cursor_after: Cursor
+
+
+def training_batches(corpus: Corpus, validation: Validation, order: Order) -> Iterator[Delivery]:
+    settings, seed = corpus.settings, order.seed
+    steps = count(order.first_step)
+    blocks = _blocks(corpus, validation, seed, order.cursor)
+    for tokens, cursor in _spans(blocks, order.rows * settings.context):
+        step = next(steps)
+        batch = Batch(
+            *insert_probes(
+                windows_of(tokens, settings.context),
+                settings.probe_rate,
+                corpus.tokenizer.text_vocab_size,
+                Draws(Purpose.TRAINING_PROBES, seed, step),
+            )
+        )
+        yield Delivery(step, batch, batch.digest(), cursor)
+    raise DataError(
+        f"the data ran out before step {next(steps)}, with data.passes={settings.passes}; "
+        "raise data.passes to go over it again in a new order"
+    )
+
+
+def _blocks(
+    corpus: Corpus, validation: Validation, seed: int, start: Cursor
+) -> Iterator[tuple[Tokens, Cursor]]:
+    """Each block's tokens from the cursor on, and where they begin."""
+    for epoch in range(start.epoch, corpus.settings.passes):
+        for block in corpus.blocks(
+            Purpose.TRAINING_ORDER,
+            seed,
+            epoch,
+            shelf=start.shelf,
+            block=start.block,
+            look_ahead=True,
+        ):
+            tokens = joined(validation.without(block.documents), corpus.tokenizer.end_of_text)
+            yield tokens[start.token :], Cursor(epoch, block.shelf, block.number, start.token)
+            start = Cursor()
+        start = Cursor()
+
+
+def _spans(blocks: Iterator[tuple[Tokens, Cursor]], length: int) -> Iterator[tuple[Tokens, Cursor]]:
+    """Runs of length + 1 tokens that overlap by one, each with the place of its last token."""
+    carried: list[Tokens] = []
+    missing = length
+    for tokens, at in blocks:
+        used = 0
+        while used + missing < len(tokens):
+            span = np.concatenate([*carried, tokens[used : used + missing + 1]])
+            used, carried, missing = used + missing, [], length
+            yield span, Cursor(at.epoch, at.shelf, at.block, at.token + used)
+        carried.append(tokens[used:].copy())  # a view would keep the whole block alive
+        missing -= len(tokens) - used

@@ -1,0 +1,167 @@
+"""The documents of a JSON, CSV or text file, front to back."""
+
+import csv
+import io
+from collections.abc import Iterator
+from typing import IO, Any
+
+import ijson
+import pydantic_core
+from fsspec.compression import compr
+
+from .errors import DataError
+from .files import SourceFile
+from .settings import DataSettings
+
+MAX_DOCUMENT_CHARACTERS = 2**24  # FineWeb's longest document has 381,395 tokens
+_MAX_LINE_CHARACTERS = 8 * MAX_DOCUMENT_CHARACTERS  # room for JSON's escapes and other fields
+_PASSAGE_CHARACTERS = 2**13
+READ_BYTES = 2**23
+
+
+def checked(text: Any, column: str, where: str) -> str | None:
+    """A record's text, or None where it has none."""
+    if text is None or text != text:  # pandas writes a missing value as NaN
+        return None
+    if not isinstance(text, str):
+        raise DataError(f"{where}: {column!r} holds {type(text).__name__}, not text")
+    if len(text) > MAX_DOCUMENT_CHARACTERS:
+        raise DataError(f"{where}: a document is over {MAX_DOCUMENT_CHARACTERS:,} characters")
+    return None if not text or text.isspace() else text
+
+
+def no_such_column(column: str, columns: list[str]) -> str:
+    names = ", ".join(repr(name[:60]) for name in columns[:40])
+    return f"there is no column {column!r}; set data.column to one of: {names}"
+
+
+def read_texts(file: SourceFile, settings: DataSettings) -> Iterator[str]:
+    """The same texts whatever the file's byte-order mark, line ends and compression."""
+    buffer_size = min(READ_BYTES, file.size + 1)
+    content = io.BufferedReader(file.open(settings.outage_minutes), buffer_size)
+    # Bad bytes are let through to `_lines`, which knows the line that they are on.
+    with io.TextIOWrapper(
+        compr[file.compression](content, mode="rb"), "utf-8-sig", errors="surrogateescape"
+    ) as stream:
+        if file.format == "json":
+            found = _json(stream, settings.column)
+        elif file.format == "csv":
+            found = _csv(_lines(stream), settings.column)
+        elif settings.text_documents == "lines":
+            found = ((f"line {n}", line.rstrip("\n")) for n, line in enumerate(_lines(stream), 1))
+        else:
+            found = _passages(_lines(stream))
+        yield from filter(None, (checked(text, settings.column, where) for where, text in found))
+
+
+def _lines(stream: IO[str], start: str = "") -> Iterator[str]:
+    number = 0
+    while line := start + stream.readline(_MAX_LINE_CHARACTERS):
+        number, start = number + 1, ""
+        if len(line) >= _MAX_LINE_CHARACTERS:
+            raise DataError(f"line {number} is over {_MAX_LINE_CHARACTERS:,} characters")
+        try:
+            line.encode()
+        except UnicodeEncodeError:
+            raise DataError(f"line {number} is not UTF-8; save the file as UTF-8") from None
+        if "\0" in line[:2]:
+            raise DataError(f"line {number} has a NUL byte, as UTF-16 does; save the file as UTF-8")
+        yield line
+
+
+def _passages(lines: Iterator[str]) -> Iterator[tuple[str, str]]:
+    """Running text, cut at line ends so that one long file can be shuffled and held out from."""
+    passage: list[str] = []
+    length = number = 0
+    for number, line in enumerate(lines, start=1):
+        if length >= _PASSAGE_CHARACTERS:
+            yield f"line {number - 1}", "".join(passage).rstrip()
+            passage, length = [], 0
+        if passage or not line.isspace():
+            passage.append(line)
+            length += len(line)
+    yield f"line {number}", "".join(passage).rstrip()
+
+
+def _json(stream: IO[str], column: str) -> Iterator[tuple[str, Any]]:
+    """JSON Lines or one array, by the first character: both are often named `.json`."""
+    blank_lines = 0
+    while (first := stream.read(1)).isspace():
+        blank_lines += first == "\n"
+    records = _array(stream) if first == "[" else _json_lines(_lines(stream, first), blank_lines)
+    for where, record in records:
+        if not isinstance(record, dict):
+            yield where, record
+        elif column in record:
+            yield where, record[column]
+        else:
+            raise DataError(f"{where}: {no_such_column(column, list(record))}")
+
+
+def _json_lines(lines: Iterator[str], skipped: int) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(lines, start=skipped + 1):
+        if not line.isspace():
+            try:
+                record = pydantic_core.from_json(line, cache_strings="keys")
+            except ValueError as error:
+                reason = str(error).replace(" at line 1 ", " at ").partition(" at line 2")[0]
+                raise DataError(f"line {number} is not one whole JSON value: {reason}") from None
+            yield f"line {number}", record
+
+
+def _array(stream: IO[str]) -> Iterator[tuple[str, Any]]:
+    items = ijson.sendable_list()
+    parser = ijson.items_coro(items, "item", use_float=True)
+    number = pending = 0
+    try:
+        parser.send(b"[")
+        # The parser rescans an unfinished string with each chunk, so chunks grow with it.
+        while chunk := stream.read(max(2**16, pending)):
+            parser.send(chunk.encode())
+            pending = 0 if items else pending + len(chunk)
+            if pending >= _MAX_LINE_CHARACTERS:
+                raise DataError(f"item {number + 1} is over {_MAX_LINE_CHARACTERS:,} characters")
+            for item in items:
+                yield f"item {(number := number + 1)}", item
+            del items[:]
+        parser.close()
+    except UnicodeError:
+        raise DataError("it is not UTF-8; save the file as UTF-8") from None
+    except ijson.JSONError as error:
+        reason = str(error).splitlines()[0]
+        raise DataError(
+            f"the JSON array breaks after item {number + len(items)}: {reason}"
+        ) from None
+
+
+def _csv(lines: Iterator[str], column: str) -> Iterator[tuple[str, Any]]:
+    csv.field_size_limit(_MAX_LINE_CHARACTERS)
+    skipped, first = next(((n, line) for n, line in enumerate(lines, 1) if line.strip()), (0, ""))
+    if not first:
+        return
+    # The delimiter is the one under which the header has the column.
+    headers = {
+        delimiter: [name.strip() for name in next(csv.reader([first], delimiter=delimiter))]
+        for delimiter in ",;\t|"
+    }
+    delimiter = max(headers, key=lambda each: (column in headers[each], len(headers[each])))
+    header = headers[delimiter]
+    if column not in header:
+        raise DataError(f"line {skipped}: {no_such_column(column, header)}")
+    if header.count(column) > 1:
+        raise DataError(f"line {skipped} has two columns named {column!r}")
+    index = header.index(column)
+    rows = csv.reader(lines, delimiter=delimiter, strict=True)
+    try:
+        for row in rows:
+            where = f"line {skipped + rows.line_num}"
+            if not any(field.strip() for field in row):
+                continue
+            if len(row) <= index or any(row[len(header) :]):
+                raise DataError(
+                    f"{where} has {len(row)} fields and the header has {len(header)}; "
+                    f"a text with {delimiter!r} or a line break in it needs quotes"
+                )
+            yield where, row[index]
+    except csv.Error as error:
+        raise DataError(f"line {skipped + rows.line_num}: {error}") from None
