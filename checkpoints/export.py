@@ -1,0 +1,32 @@
+"""From a checkpoint to the folder that `slotstack.model.load` opens."""
+
+import json
+from typing import Any
+
+from safetensors.torch import save
+
+from ..model import exported
+from .errors import CheckpointError
+from .folder import Folder
+from .store import WEIGHTS_FILE, Checkpoint
+
+
+def write_export(
+    checkpoint: Checkpoint, out: Folder, tokenizer_files: dict[str, bytes], tokens: dict[str, Any]
+) -> None:
+    """`tokens` says what the ids mean, and goes into config.json as it is."""
+    if out.names():
+        raise CheckpointError(f"{out.url} is not empty; an export needs a folder of its own")
+    manifest = checkpoint.manifest
+    config = {
+        "slotstack_format": exported.FORMAT,
+        "model": manifest.job["model"],
+        "vocab_size": manifest.vocab_size,
+        "context": manifest.job["data"]["context"],
+        "step": manifest.step,
+        **tokens,
+    }
+    out.write(exported.WEIGHTS_FILE, save(dict(checkpoint.tensors[WEIGHTS_FILE])))
+    for name, content in tokenizer_files.items():
+        out.write(name, content)
+    out.write(exported.CONFIG_FILE, json.dumps(config, indent=1).encode())

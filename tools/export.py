@@ -1,0 +1,25 @@
+"""`slotstack export`."""
+
+from ..checkpoints.export import write_export
+from ..checkpoints.folder import Folder
+from ..checkpoints.store import WEIGHTS_FILE
+from ..data.probes import PROBES
+from ..data.tokenizer import BYTES, TOKENIZER_FILE
+from ..trainer.run_folder import RunFolder, storage_errors
+
+
+def export_run(run: str, out: str, step: int | None = None) -> int:
+    """Returns the step that was exported."""
+    with storage_errors(run):
+        folder = RunFolder(run)
+        checkpoint = folder.checkpoints.chosen(step, files=(WEIGHTS_FILE,))
+        tokenizer = folder.tokenizer(checkpoint.manifest)
+    tokens = {
+        "tokenizer": TOKENIZER_FILE if tokenizer.definition else BYTES,
+        "end_of_text": tokenizer.end_of_text,
+        "probes": {name: tokenizer.text_vocab_size + index for index, name in enumerate(PROBES)},
+    }
+    files = {TOKENIZER_FILE: tokenizer.definition} if tokenizer.definition else {}
+    with storage_errors(out):
+        write_export(checkpoint, Folder(out), files, tokens)
+    return checkpoint.manifest.step

@@ -1,0 +1,1 @@
+"""A job's settings, and the loop that runs it."""

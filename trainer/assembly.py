@@ -1,0 +1,165 @@
+"""From a job to a trainer that is ready to run."""
+
+import logging
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..checkpoints.store import WEIGHTS_FILE
+from ..data.held_out import Survey, Validation
+from ..data.reader import Reader
+from ..model import LanguageModel, build
+from ..model.catalog import outline
+from ..model.jit import compiled, eager
+from . import hardware
+from .control import Control
+from .ddp import DDPEngine
+from .engine import Engine
+from .lead import Lead
+from .loop import Trainer
+from .memory import largest_micro_batch
+from .optimizers import make_optimizer
+from .ranks import Ranks
+from .run_folder import RunFolder, storage_errors
+from .settings import Job
+from .start import Start, check_budget, find_start, is_finished, start_reading
+from .step import Split, StepLoss
+from .tenancy import Tenancy
+from .validation import Validator
+from .zero import ZeroEngine
+
+log = logging.getLogger(__name__)
+
+
+_OPENING = (
+    "{parameters:,} parameters in {precision} on {ranks} x {device} ({engine}); "
+    "a step is {passes_a_step} x {micro_batch} sequences a rank"
+)
+
+
+def train(job: Job, ranks: Ranks, launched: float) -> None:
+    """Start, resume, or find that there is nothing left to do. `launched` is monotonic time."""
+    if ranks.ask(job, _is_finished):
+        return
+    _assemble(job, ranks, launched).run()
+
+
+def _is_finished(job: Job) -> bool:
+    with storage_errors(job.run.dir):
+        if finished := is_finished(job, RunFolder(job.run.dir)):
+            log.info("%s is finished; there is nothing to do", job.run.dir)
+        return finished
+
+
+def _look(job: Job) -> tuple[Tenancy, Start]:
+    with storage_errors(job.run.dir):
+        folder = RunFolder(job.run.dir)
+        return Tenancy(folder), find_start(job, folder)
+
+
+def _assemble(asked: Job, ranks: Ranks, launched: float) -> Trainer:
+    # Whatever may be None below is held by the lead alone.
+    tenancy, start = ranks.on_lead(lambda: _look(asked)) or (None, None)
+    reader = start_reading(start) if start else None
+    job, step, vocab_size, first_probe_id = ranks.ask(
+        start, lambda at: (at.job, at.step, at.tokenizer.vocab_size, at.tokenizer.text_vocab_size)
+    )
+    validation, survey = ranks.ask(reader, Reader.held_out)
+    if survey:
+        ranks.ask(start, partial(check_budget, survey=survey))
+
+    model = outline(job.model, vocab_size)
+    _fill(model, _starting_parameters(start, survey) if start else None, ranks)
+    step_loss = make_step_loss(model, job, ranks)
+    engine = make_engine(step_loss, job)
+    if step:
+        engine.load_optimizer(start.checkpoint if start else None, ranks)
+
+    notes = _notes(job, step_loss, ranks, validation, survey)
+
+    def open_run() -> Lead:
+        assert start and tenancy and reader
+        lead = Lead(start, tenancy, reader, notes)
+        _announce(start, notes)
+        return lead
+
+    lead = ranks.on_lead(open_run)
+    validator = Validator(validation, first_probe_id, step_loss, ranks)
+    control = Control(job.run, launched, ranks, lead)
+    peak = hardware.peak_flops(notes["device"])
+    peak_speed = peak and peak * ranks.count / notes["flops_per_token"]
+    return Trainer(job, step, ranks, lead, engine, validator, control, peak_speed)
+
+
+def _starting_parameters(start: Start, survey: Survey | None) -> Mapping[str, Tensor]:
+    if start.checkpoint:
+        return start.checkpoint.tensors[WEIGHTS_FILE]
+    assert survey
+    torch.manual_seed(start.job.run.seed)  # drawn on the CPU, so the same for any device
+    model = build(start.job.model, start.tokenizer.vocab_size)
+    model.start_from_prior(torch.from_numpy(survey.log_frequencies))
+    return model.state_dict()
+
+
+def _fill(model: LanguageModel, parameters: Mapping[str, Tensor] | None, ranks: Ranks) -> None:
+    """Give every rank's outline the lead's parameters, on its own device."""
+    spread = {
+        name: ranks.spread(parameters[name] if parameters else None, blank.shape, blank.dtype)
+        for name, blank in model.state_dict().items()
+    }
+    model.load_state_dict(spread, assign=True)
+
+
+def _notes(
+    job: Job, step_loss: StepLoss, ranks: Ranks, validation: Validation, survey: Survey | None
+) -> dict[str, Any]:
+    """What job.yaml records beside the settings."""
+    notes = {
+        "parameters": step_loss.model.parameter_count(),
+        "flops_per_token": step_loss.model.flops_per_token(job.data.context),
+        "device": hardware.device_name(ranks.device),
+        "ranks": ranks.count,
+        "precision": next(name for name, t in hardware.DTYPES.items() if t == step_loss.dtype),
+        "micro_batch": step_loss.split.micro_batch,
+        "passes_a_step": step_loss.split.passes(job.batch_rows),
+        "validation_hash": validation.text.digest(),
+    }
+    if survey:
+        notes["training_tokens"] = survey.training_tokens
+        notes["unigram_val_loss"] = survey.unigram_loss(validation.text.targets)
+    return notes
+
+
+def _announce(start: Start, notes: dict[str, Any]) -> None:
+    log.info("%s", _OPENING.format(engine=start.job.engine.name, **notes))
+    if start.step:
+        log.info("resuming from step %d", start.step)
+    else:
+        log.info("the unigram prior alone has val_loss %.4f", notes["unigram_val_loss"])
+    if start.changes:
+        log.info("changed since then: %s", ", ".join(start.changes))
+
+
+def make_step_loss(model: LanguageModel, job: Job, ranks: Ranks) -> StepLoss:
+    precision, most = job.train.precision, job.train.micro_batch
+    if precision == "auto":
+        (any_lacks_it,) = ranks.largest(not hardware.has_fast_bf16(ranks.device))
+        precision = "fp32" if any_lacks_it else "bf16"
+    dtype = hardware.DTYPES[precision]
+    if most == "auto":
+        memory = hardware.usable_memory(ranks.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        (negated,) = ranks.largest(-largest_micro_batch(model, dtype, job.data.context, memory))
+        most = -negated
+    split = Split.even(ranks.rank, ranks.count, job.batch_rows, most)
+    return StepLoss(model, split, dtype, compiled if job.train.compile else eager)
+
+
+def make_engine(step_loss: StepLoss, job: Job) -> Engine:
+    optimizer = make_optimizer(step_loss.model, job.optimizer)
+    if job.engine.name == "deepspeed":
+        return ZeroEngine(step_loss, optimizer, job.train.clip, job.engine.zero_stage)
+    return DDPEngine(step_loss, optimizer, job.train.clip)

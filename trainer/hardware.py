@@ -1,0 +1,36 @@
+"""What a device can do."""
+
+import psutil
+import torch
+
+# Dense bf16 FLOP/s, by a part of the device's name. The H100's other variants have lower peaks.
+_PEAKS = {"H100 80GB HBM3": 989e12, "H200": 989e12, "A100": 312e12, "RTX 4090": 165e12}
+_OTHER_VARIANTS = ("NVL", "Laptop", "4090 D", "MIG")
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def peak_flops(name: str) -> float | None:
+    """None for a device that we have no figure for."""
+    if any(variant in name for variant in _OTHER_VARIANTS):
+        return None
+    return next((peak for part, peak in _PEAKS.items() if part in name), None)
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+
+
+def usable_memory(device: torch.device, ranks_on_host: int) -> int:
+    """Bytes that this process has or could get."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    # Not what is free just now, which would give a resume another micro-batch.
+    return psutil.virtual_memory().total // ranks_on_host

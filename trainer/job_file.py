@@ -1,0 +1,153 @@
+"""From a YAML file, its parents and `key=value` overrides to a `Job`."""
+
+import dataclasses
+import difflib
+import io
+import reprlib
+import typing
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from .errors import JobError
+from .settings import Job
+
+MAX_FILE_BYTES = 2**16
+_NOT_SETTINGS = ("launcher", "recorded")  # torchrun's entry point, and a run's notes on itself
+_SECTIONS = {
+    section: typing.get_type_hints(field.annotation)
+    for section, field in Job.model_fields.items()
+    if dataclasses.is_dataclass(field.annotation)
+}
+_TYPES = {f"{name}.{key}": hint for name, keys in _SECTIONS.items() for key, hint in keys.items()}
+
+
+def load_job(name: str, overrides: Sequence[str] = ()) -> Job:
+    """`name` is a path or a shipped job. Later wins: defaults, parent, file, overrides."""
+    path = _find(name, Path())
+    return job_from({"run.dir": f"runs/{path.stem}"} | _read(path, ()) | parse_overrides(overrides))
+
+
+def job_from(flat: dict[str, Any]) -> Job:
+    """From settings by their dotted keys."""
+    sections: dict[str, dict[str, Any]] = {section: {} for section in _SECTIONS}
+    for key, value in flat.items():
+        section, _, field = key.partition(".")
+        sections[section][field] = value
+    try:
+        return Job.model_validate(sections)
+    except ValidationError as error:
+        raise JobError(_explain(error)) from None
+
+
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    flat = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise JobError(f"{override!r} is not of the form key=value, as train.steps=100 is")
+        key = _known(key.strip(), "the command line")
+        # Text is taken as typed: to YAML, `*.jsonl` is an alias and `1.10` is a number.
+        is_text = _TYPES[key] is str or (str in typing.get_args(_TYPES[key]) and text != "null")
+        flat[key] = _scalar(key, text if is_text else _parse(text, key))
+    return flat
+
+
+def dump_yaml(content: dict[str, Any]) -> bytes:
+    yaml, out = YAML(), io.BytesIO()
+    yaml.width = MAX_FILE_BYTES
+    yaml.dump(content, out)
+    return out.getvalue()
+
+
+def _find(name: str, beside: Path) -> Path:
+    shipped = Path(str(files("slotstack.jobs")))
+    path = beside / Path(name).expanduser()
+    for candidate in (path, Path(f"{path}.yaml"), shipped / name, shipped / f"{name}.yaml"):
+        if candidate.is_file():
+            return candidate
+    names = ", ".join(sorted(each.stem for each in shipped.glob("*.yaml")))
+    raise JobError(f"there is no job file {path}, and the shipped jobs are: {names}")
+
+
+def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in children:
+        raise JobError(f"{path} extends itself")
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise JobError(f"{path} is over {MAX_FILE_BYTES:,} bytes, too large for a job file")
+    content = _parse(path.read_bytes(), str(path))
+    if not isinstance(content, dict):
+        raise JobError(
+            f"{path} does not hold settings, such as `train:` with `steps: 100` under it"
+        )
+    flat: dict[str, Any] = {}
+    for name, values in content.items():
+        if name in (*_NOT_SETTINGS, "extends") or (name in _SECTIONS and values is None):
+            continue
+        is_section = isinstance(values, dict) and values
+        entries = {f"{name}.{k}": v for k, v in values.items()} if is_section else {name: values}
+        for key, value in entries.items():
+            if key in flat:
+                raise JobError(f"{path} sets {key} twice")
+            if not (key in _SECTIONS and value == {}):
+                flat[_known(str(key), str(path))] = _scalar(key, value)
+    if (parent := content.get("extends")) is None:
+        return flat
+    if not isinstance(parent, str):
+        raise JobError(f"{path}: extends takes the name of one job")
+    found = _find(parent, path.parent)
+    if found.resolve() == path.resolve():  # a user's tiny.yaml may extend the shipped one
+        found = _find(parent, Path(str(files("slotstack.jobs"))))
+    return _read(found, (*children, path.resolve())) | flat
+
+
+def _parse(text: str | bytes, where: str) -> Any:
+    # YAML 1.2, in which 4e-4 is a number and a key may stand only once.
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = str(error.problem).partition(" with value ")[0]
+        raise JobError(f"{where}{line}: {problem}") from None
+    except RecursionError:
+        raise JobError(f"{where} is nested too deeply; a job has two levels") from None
+    except (YAMLError, ValueError, TypeError) as error:
+        raise JobError(f"{where} is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
+
+
+def _known(key: str, where: str) -> str:
+    if key in _TYPES:
+        return key
+    if key in _SECTIONS:
+        raise JobError(f"{where}: {key} is a section, with keys {', '.join(_SECTIONS[key])}")
+    # A right name in the wrong section is nearer than any respelling.
+    misplaced = [known for known in _TYPES if known.partition(".")[2] == key.rpartition(".")[2]]
+    nearest = difflib.get_close_matches(key.lower(), misplaced or [*_TYPES, "extends"], 1, 0)[0]
+    raise JobError(f"{where}: there is no key {key}; did you mean {nearest}?")
+
+
+def _scalar(key: str, value: Any) -> Any:
+    if isinstance(value, dict | list) or (isinstance(value, bool) and _TYPES[key] is not bool):
+        raise JobError(f"{key} cannot be {reprlib.repr(value)}")
+    return value
+
+
+def _explain(error: ValidationError) -> str:
+    problems: dict[str, list[Any]] = {}
+    for problem in error.errors():
+        problems.setdefault(".".join(map(str, problem["loc"][:2])), []).append(problem)
+    lines = []
+    for key, (first, *others) in problems.items():
+        if first["type"] == "value_error":
+            lines.append(f"{key}{'.' if key else ''}{first['ctx']['error']}")
+        elif first["type"] == "missing":
+            lines.append(f"{key} must be set")
+        else:
+            wanted = " or ".join(each["msg"].removeprefix("Input ") for each in (first, *others))
+            lines.append(f"{key} {wanted} (it is {reprlib.repr(first['input'])})")
+    return "; ".join(lines)

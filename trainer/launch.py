@@ -1,0 +1,55 @@
+"""The entry point of one rank. A shipped job's first line calls `main`."""
+
+import multiprocessing
+import os
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from .errors import EXPLAINED, exit_code
+
+
+def main() -> None:
+    """Train the job file that Python is running, with the overrides on its command line."""
+    # A spawned child, such as the data reader, runs its parent's main file again.
+    if multiprocessing.current_process().name == "MainProcess":
+        run_rank(sys.argv[0], sys.argv[1:])
+
+
+def run_rank(job_name: str, overrides: Sequence[str]) -> NoReturn:
+    launched = time.monotonic()
+    from .assembly import train
+    from .job_file import load_job
+    from .progress import log_to_console, say
+    from .ranks import Ranks
+
+    log_to_console()
+    code = 0
+    try:
+        job = load_job(job_name, overrides)
+        ranks = Ranks()
+        train(job, ranks, launched)
+        ranks.close()
+    except EXPLAINED as error:
+        # Every rank has this error. The others leave quietly and with 0, as a failure would make
+        # torchrun kill the one that speaks.
+        if os.environ.get("LOCAL_RANK", "0") == "0":
+            say(f"error: {error}", is_trouble=True)
+            code = exit_code(error)
+    except KeyboardInterrupt:
+        code = 130
+    except Exception:
+        traceback.print_exc()
+        code = 1
+    # All that is ours is closed. Python's own exit would wait for any download, upload or
+    # collective that a dead peer has left hanging.
+    with suppress(OSError):
+        sys.stdout.flush()
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    run_rank(sys.argv[1], sys.argv[2:])

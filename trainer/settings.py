@@ -1,0 +1,169 @@
+"""A job: every setting, typed and frozen. The defaults are the 236M recipe's."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from ..data.settings import DataSettings, Name
+from ..model import DeltaConfig, ModelConfig
+from .schedule import Schedule
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    dir: Name
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    stop_at_step: PositiveInt | None = None
+    time_limit_minutes: PositiveFloat | None = None  # of this launch
+    hang_minutes: PositiveFloat = 20
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    steps: PositiveInt = 38_146
+    batch_tokens: PositiveInt = 262_144
+    micro_batch: PositiveInt | Literal["auto"] = "auto"  # the most sequences in one pass
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    compile: bool = True
+    clip: PositiveFloat = 1.0
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    name: Literal["adamw"] = "adamw"
+    lr: PositiveFloat = 4e-4
+    beta1: Beta = 0.9
+    beta2: Beta = 0.95
+    weight_decay: NonNegativeFloat = 0.1
+
+
+@dataclass(frozen=True)
+class ScheduleSettings:
+    warmup_steps: NonNegativeInt | None = None  # None: 2% of train.steps
+    decay_steps: NonNegativeInt | None = None  # None: 20%
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    name: Literal["ddp", "deepspeed"] = "ddp"
+    zero_stage: Annotated[int, Field(ge=1, le=2)] = 1
+
+
+@dataclass(frozen=True)
+class ValidationSettings:
+    every_steps: PositiveInt = 1000
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    every_steps: PositiveInt = 1000
+    every_minutes: PositiveFloat = 10
+    keep: PositiveInt = 3
+    milestone_steps: PositiveInt | None = 10_000
+    outage_minutes: PositiveFloat = 10
+
+
+@dataclass(frozen=True)
+class WandbSettings:
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    project: Name = "slotstack"
+    entity: Name | None = None
+    group: Name | None = None
+
+
+class Job(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    run: RunSettings
+    model: ModelConfig = DeltaConfig()
+    data: DataSettings
+    train: TrainSettings = TrainSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
+    engine: EngineSettings = EngineSettings()
+    validation: ValidationSettings = ValidationSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    wandb: WandbSettings = WandbSettings()
+
+    @field_validator("run", "data", mode="before")
+    @classmethod
+    def _keep_secrets_out(cls, section: Any) -> Any:
+        # A job is copied into checkpoints, logs and wandb.
+        for key, value in section.items() if isinstance(section, dict) else ():
+            if re.search(r"://[^/]*:[^/]*@|https?://.*\?", str(value), re.IGNORECASE):
+                raise ValueError(
+                    f"{key} is a URL with a password or a query, which could be a secret; "
+                    "give credentials through the environment"
+                )
+        return section
+
+    @model_validator(mode="after")
+    def _check_together(self) -> "Job":
+        if self.train.batch_tokens % self.data.context:
+            raise ValueError(
+                f"train.batch_tokens {self.train.batch_tokens} is not a multiple of "
+                f"data.context {self.data.context}"
+            )
+        plan = self.lr_schedule
+        if plan.warmup_steps + plan.decay_steps > plan.steps:
+            raise ValueError(
+                f"{plan.warmup_steps} steps of warm-up and {plan.decay_steps} of decay "
+                f"do not fit in train.steps {plan.steps}"
+            )
+        return self
+
+    @property
+    def batch_rows(self) -> int:
+        return self.train.batch_tokens // self.data.context
+
+    @property
+    def lr_schedule(self) -> Schedule:
+        steps, warmup, decay = (
+            self.train.steps,
+            self.schedule.warmup_steps,
+            self.schedule.decay_steps,
+        )
+        return Schedule(
+            peak=self.optimizer.lr,
+            steps=steps,
+            warmup_steps=steps // 50 if warmup is None else warmup,
+            decay_steps=steps // 5 if decay is None else decay,
+        )
+
+    def is_milestone(self, step: int) -> bool:
+        """Whether this step is saved and kept for good. The last before decay always is."""
+        every = self.checkpoint.milestone_steps
+        return step == self.lr_schedule.last_stable_step or bool(every and step % every == 0)
+
+    def changed(self, section: str, **values: Any) -> "Job":
+        return self.model_copy(update={section: replace(getattr(self, section), **values)})
+
+    def resolved(self) -> "Job":
+        """With the schedule's lengths written out, as a run stores them."""
+        plan = self.lr_schedule
+        return self.changed(
+            "schedule", warmup_steps=plan.warmup_steps, decay_steps=plan.decay_steps
+        )
+
+    def flat(self) -> dict[str, Any]:
+        return {
+            f"{section}.{key}": value
+            for section, values in self.model_dump().items()
+            for key, value in values.items()
+        }
