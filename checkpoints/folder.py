@@ -92,7 +92,16 @@ class Folder:
             with suppress(OSError):
                 self.local.rmdir()
 
+    def try_writing(self, name: str) -> None:
+        """Raise if a file cannot be written here. Nothing is left behind, not even the folder."""
+        folder = Folder(str(self._nearest_on_disk())) if self.local else self
+        folder.write(name, b"")
+        folder.remove(name)
+
+    def _nearest_on_disk(self) -> Path:
+        path = self.local or Path(tempfile.gettempdir())
+        return next(each for each in (path, *path.parents) if each.exists())
+
     def free_bytes(self) -> int:
         """On the disk that files are written to, or that they pass through on their way."""
-        path = self.local or Path(tempfile.gettempdir())
-        return shutil.disk_usage(next(each for each in (path, *path.parents) if each.exists())).free
+        return shutil.disk_usage(self._nearest_on_disk()).free

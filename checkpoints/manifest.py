@@ -18,7 +18,7 @@ class Manifest:
     job: dict[str, Any]
     cursor: dict[str, int]
     vocab_size: int
-    source_fingerprint: str | None  # None in a branch onto other data, until it has saved
+    source_fingerprint: str
     tokenizer_fingerprint: str
     permanent: bool = False  # never pruned
     files: dict[str, str] = field(default_factory=dict)  # name: SHA-256

@@ -9,7 +9,7 @@ from fsspec import AbstractFileSystem
 
 from .network import patiently
 
-_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2", ".xz": "xz"}
+_COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
 FORMATS = {
     ".parquet": "parquet",
     ".pq": "parquet",

@@ -50,7 +50,7 @@ def _digest(document: Tokens) -> int:
 
 def hold_out(corpus: Corpus) -> Validation:
     settings, tokenizer = corpus.settings, corpus.tokenizer
-    needed = settings.validation_tokens // settings.context * settings.context + 1
+    needed = settings.validation_tokens + 1
     documents, tokens = [], 0
     with closing(corpus.blocks(Purpose.HELD_OUT_ORDER)) as blocks:
         for document in (document for block in blocks for document in block.documents):

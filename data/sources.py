@@ -123,7 +123,9 @@ def _matching(fs: AbstractFileSystem, pattern: str, source: str) -> list[SourceF
     def list_files() -> list[dict[str, Any]]:
         # A name that exists is taken as it is, even with brackets in it.
         if glob.has_magic(pattern) and not fs.exists(pattern):
-            matches = fs.glob(pattern, detail=True).values()
+            fixed = len(re.split(r"[*?[]", pattern)[0].rpartition("/")[0])
+            globbed = fs.glob(pattern, detail=True).items()
+            matches = [info for path, info in globbed if "/." not in path[fixed:]]  # as a shell
         else:
             matches = [fs.info(pattern)]
         found = [info for match in matches for info in _files_at(fs, match)]

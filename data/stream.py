@@ -8,7 +8,7 @@ import numpy as np
 
 from .corpus import Corpus
 from .draws import Draws, Purpose
-from .errors import DataError
+from .errors import OutOfData
 from .held_out import Validation
 from .probes import insert_probes
 from .tokenizer import Tokens
@@ -58,7 +58,7 @@ def training_batches(corpus: Corpus, validation: Validation, order: Order) -> It
             )
         )
         yield Delivery(step, batch, batch.digest(), cursor)
-    raise DataError(
+    raise OutOfData(
         f"the data ran out before step {next(steps)}, with data.passes={settings.passes}; "
         "raise data.passes to go over it again in a new order"
     )

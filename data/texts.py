@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 import ijson
+import pyarrow as pa
 import pydantic_core
-from fsspec.compression import compr
 
 from .errors import DataError
 from .files import SourceFile
@@ -38,11 +38,11 @@ def no_such_column(column: str, columns: list[str]) -> str:
 def read_texts(file: SourceFile, settings: DataSettings) -> Iterator[str]:
     """The same texts whatever the file's byte-order mark, line ends and compression."""
     buffer_size = min(READ_BYTES, file.size + 1)
-    content = io.BufferedReader(file.open(settings.outage_minutes), buffer_size)
+    content: Any = io.BufferedReader(file.open(settings.outage_minutes), buffer_size)
+    if file.compression:  # Arrow's decoder, as `zstandard` takes a truncated file for a whole one
+        content = pa.CompressedInputStream(content, file.compression)
     # Bad bytes are let through to `_lines`, which knows the line that they are on.
-    with io.TextIOWrapper(
-        compr[file.compression](content, mode="rb"), "utf-8-sig", errors="surrogateescape"
-    ) as stream:
+    with io.TextIOWrapper(content, "utf-8-sig", errors="surrogateescape") as stream:
         if file.format == "json":
             found = _json(stream, settings.column)
         elif file.format == "csv":

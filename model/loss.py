@@ -44,9 +44,10 @@ def _losses(products: Tensor, bias: Tensor, targets: Tensor) -> tuple[Tensor, Te
 
 def _losses_and_slopes(products: Tensor, bias: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
     losses, log_probabilities = _losses(products, bias, targets)
-    is_target = torch.arange(len(bias), device=bias.device) == targets[:, None]
-    slopes = (log_probabilities.exp() - is_target.to(bias.dtype)) * (targets != IGNORED)[:, None]
-    slopes = slopes.to(products.dtype)
+    # The probabilities, less one at the target. That entry is worked out apart, since rounding a
+    # probability near one to bf16 first would leave nothing of the difference.
+    slopes = log_probabilities.exp_().mul_((targets != IGNORED)[:, None]).to(products.dtype)
+    slopes.scatter_(-1, targets.clamp(min=0)[:, None], (-losses).expm1()[:, None].to(slopes.dtype))
     return losses, slopes, slopes.sum(0, dtype=bias.dtype)
 
 

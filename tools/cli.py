@@ -2,11 +2,12 @@
 
 import json
 import sys
-from typing import Annotated, Any
+from dataclasses import asdict
+from typing import Annotated, Any, Literal
 
 import typer
 
-from ..trainer.errors import EXPLAINED, exit_code
+from ..trainer.errors import EXPLAINED, exit_code, storage_errors
 
 app = typer.Typer(
     help="Train the Delta Slot-Stack on GPUs that can vanish at any minute.",
@@ -16,7 +17,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-JobName = Annotated[str, typer.Argument(metavar="JOB", help="A YAML file or a shipped job's name.")]
+JobName = Annotated[
+    str, typer.Argument(metavar="JOB", help="A YAML file, a shipped job, or a run.")
+]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder: a path or an fsspec URL.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")]
 Nproc = Annotated[int | None, typer.Option(min=1, help="Ranks. Default: one for each GPU.")]
@@ -24,8 +27,8 @@ Step = Annotated[int | None, typer.Option(help="The checkpoint's step. Default: 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def _show(result: dict[str, Any], text: str, as_json: bool) -> None:
-    typer.echo(json.dumps(result, indent=1) if as_json else text)
+def _print_json(result: Any) -> None:
+    typer.echo(json.dumps(result, indent=1))
 
 
 @app.command()
@@ -39,6 +42,109 @@ def train(job: JobName, overrides: Overrides = None, nproc: Nproc = None) -> Non
     if (ranks := rank_count(nproc)) == 1:
         run_rank(job, overrides or ())
     raise typer.Exit(spawn("slotstack.trainer.launch", [job, *(overrides or ())], ranks))
+
+
+@app.command()
+def check(
+    job: JobName,
+    overrides: Overrides = None,
+    nproc: Nproc = None,
+    steps: Annotated[int, typer.Option(min=0, help="Time this many real steps.")] = 0,
+    price: Annotated[float | None, typer.Option(min=0, help="Of one GPU for an hour.")] = None,
+    settings_only: Annotated[bool, typer.Option(help="Try no source, disk or device.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Try a job's settings, storage, source, wandb login and devices."""
+    from ..trainer.job_file import load_job
+    from .check import Checklist
+    from .spawn import rank_count
+
+    checklist = Checklist(
+        load_job(job, overrides or ()), lambda line: typer.echo(line, err=as_json)
+    )
+    checklist.settings()
+    if not settings_only:
+        checklist.surroundings()
+        checklist.devices(rank_count(nproc), steps or (0 if price is None else 3), price)
+    if as_json:
+        _print_json({"ok": checklist.ok, **checklist.facts, "checks": checklist.checks})
+    raise typer.Exit(0 if checklist.ok else 2)
+
+
+@app.command()
+def status(run: Run, as_json: AsJson = False) -> None:
+    """Say whether a run is running, stopped, failed or done, and how far it is."""
+    from .watch import describe, status_of
+
+    found = status_of(run)
+    if as_json:
+        _print_json(asdict(found))
+    else:
+        typer.echo(describe(found))
+
+
+@app.command()
+def stop(run: Run) -> None:
+    """Ask a run to save and stop at its next step."""
+    from .watch import request_stop
+
+    request_stop(run)
+    typer.echo(f"{run} will save and stop")
+
+
+@app.command()
+def branch(
+    run: Run,
+    to: Annotated[str, typer.Option(help="The new run's folder.")],
+    overrides: Overrides = None,
+    step: Step = None,
+    decay: Annotated[int | None, typer.Option(min=1, help="End after so many steps.")] = None,
+) -> None:
+    """Make a new run from a checkpoint: to decay now, to train longer, or to try other settings."""
+    from .branch import branch
+
+    typer.echo("\n".join(branch(run, to, step, decay, overrides or ())))
+
+
+@app.command()
+def tokenize(
+    job: JobName,
+    overrides: Overrides = None,
+    out: Annotated[str | None, typer.Option(help="Default: tokens/ and the run's name.")] = None,
+) -> None:
+    """Write a job's source as token shards. Run it again to finish after an interruption."""
+    from ..data.corpus import Corpus
+    from ..data.pretokenize import write_shards
+    from ..data.sources import find_source
+    from ..data.tokenizer import load_tokenizer
+    from ..trainer.job_file import load_job
+
+    loaded = load_job(job, overrides or ())
+    out = out or f"tokens/{loaded.name}"
+    corpus = Corpus(find_source(loaded.data.source), loaded.data, load_tokenizer(loaded.data))
+    with storage_errors(out):
+        written = write_shards(corpus, out)
+    typer.echo(f"wrote {written} of {len(corpus.source.files)} shards; use data.source={out}")
+
+
+@app.command()
+def bench(
+    only: Annotated[Literal["data", "step"] | None, typer.Option(help="Default: both.")] = None,
+    size: Annotated[list[str] | None, typer.Option(help="A job to time. May be repeated.")] = None,
+    steps: Annotated[int, typer.Option(min=1, help="Timed steps, after one to compile.")] = 3,
+    text: Annotated[str, typer.Option(help="A source to tokenize.")] = "python-stdlib",
+    tokenizer: Annotated[str, typer.Option(help="For the data rows.")] = "openai-community/gpt2",
+    as_json: AsJson = False,
+) -> None:
+    """Time the input pipeline and the training step, each beside its plain counterpart."""
+    from .bench import describe, measure
+
+    rows = []
+    for row in measure(only, size or ["delta_236m"], steps, text, tokenizer):
+        rows.append(row)
+        typer.echo(describe(row), err=as_json)
+    if as_json:
+        _print_json(rows)
 
 
 @app.command()

@@ -5,7 +5,8 @@ from ..checkpoints.folder import Folder
 from ..checkpoints.store import WEIGHTS_FILE
 from ..data.probes import PROBES
 from ..data.tokenizer import BYTES, TOKENIZER_FILE
-from ..trainer.run_folder import RunFolder, storage_errors
+from ..trainer.errors import storage_errors
+from ..trainer.run_folder import RunFolder
 
 
 def export_run(run: str, out: str, step: int | None = None) -> int:

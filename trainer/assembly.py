@@ -1,7 +1,6 @@
 """From a job to a trainer that is ready to run."""
 
 import logging
-import os
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -19,12 +18,13 @@ from . import hardware
 from .control import Control
 from .ddp import DDPEngine
 from .engine import Engine
+from .errors import storage_errors
 from .lead import Lead
 from .loop import Trainer
 from .memory import largest_micro_batch
 from .optimizers import make_optimizer
 from .ranks import Ranks
-from .run_folder import RunFolder, storage_errors
+from .run_folder import RunFolder
 from .settings import Job
 from .start import Start, check_budget, find_start, is_finished, start_reading
 from .step import Split, StepLoss
@@ -151,7 +151,7 @@ def make_step_loss(model: LanguageModel, job: Job, ranks: Ranks) -> StepLoss:
         precision = "fp32" if any_lacks_it else "bf16"
     dtype = hardware.DTYPES[precision]
     if most == "auto":
-        memory = hardware.usable_memory(ranks.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        memory = hardware.usable_memory(ranks.device)
         (negated,) = ranks.largest(-largest_micro_batch(model, dtype, job.data.context, memory))
         most = -negated
     split = Split.even(ranks.rank, ranks.count, job.batch_rows, most)

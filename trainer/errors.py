@@ -1,7 +1,11 @@
 """The errors that end a command with one message, and the exit code of each."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from ..checkpoints.errors import CheckpointError
 from ..data.errors import DataError, Outage
+from ..data.network import is_transient
 
 
 class JobError(Exception):
@@ -18,3 +22,18 @@ EXPLAINED = tuple(_EXIT_CODES)
 
 def exit_code(error: Exception) -> int:
     return next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind))
+
+
+@contextmanager
+def storage_errors(url: str) -> Iterator[None]:
+    """Turn whatever a file system raises into one message."""
+    try:
+        yield
+    except EXPLAINED:
+        raise
+    except Exception as error:
+        if is_transient(error):
+            raise Outage(f"{url} is out of reach: {error}") from error
+        if isinstance(error, OSError) or type(error).__module__.startswith("botocore"):
+            raise JobError(f"cannot use {url}: {error}") from error
+        raise

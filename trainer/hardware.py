@@ -1,5 +1,12 @@
 """What a device can do."""
 
+import ctypes
+import os
+import platform
+import re
+import time
+from collections.abc import Callable
+
 import psutil
 import torch
 
@@ -10,6 +17,31 @@ _OTHER_VARIANTS = ("NVL", "Laptop", "4090 D", "MIG")
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
+def ranks_on_host() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. By default each tensor's pages are mapped and zeroed anew."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4  # from malloc.h
+        libc = ctypes.CDLL(None)
+        libc.mallopt(m_mmap_max, 0)
+        libc.mallopt(m_trim_threshold, -1)
+
+
+def time_calls(action: Callable[[], object], device: torch.device, count: int) -> list[float]:
+    """The seconds that each call takes, until the device has finished it."""
+    seconds = []
+    for _ in range(count):
+        began = time.perf_counter()
+        action()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        seconds.append(time.perf_counter() - began)
+    return seconds
+
+
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
@@ -18,7 +50,7 @@ def peak_flops(name: str) -> float | None:
     """None for a device that we have no figure for."""
     if any(variant in name for variant in _OTHER_VARIANTS):
         return None
-    return next((peak for part, peak in _PEAKS.items() if part in name), None)
+    return next((peak for part, peak in _PEAKS.items() if re.search(rf"\b{part}\b", name)), None)
 
 
 def has_fast_bf16(device: torch.device) -> bool:
@@ -28,9 +60,9 @@ def has_fast_bf16(device: torch.device) -> bool:
     return any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 
-def usable_memory(device: torch.device, ranks_on_host: int) -> int:
+def usable_memory(device: torch.device) -> int:
     """Bytes that this process has or could get."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     # Not what is free just now, which would give a resume another micro-batch.
-    return psutil.virtual_memory().total // ranks_on_host
+    return psutil.virtual_memory().total // ranks_on_host()

@@ -14,11 +14,15 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from .errors import JobError
+from ..checkpoints.folder import Folder
+from .errors import JobError, storage_errors
 from .settings import Job
+from .status import STATUS_FILE
 
+JOB_FILE = "job.yaml"
 MAX_FILE_BYTES = 2**16
-_NOT_SETTINGS = ("launcher", "recorded")  # torchrun's entry point, and a run's notes on itself
+# `launcher` is torchrun's entry point, and `recorded` holds a run's notes on itself.
+_NOT_SETTINGS = ("extends", "launcher", "recorded")
 _SECTIONS = {
     section: typing.get_type_hints(field.annotation)
     for section, field in Job.model_fields.items()
@@ -28,9 +32,23 @@ _TYPES = {f"{name}.{key}": hint for name, keys in _SECTIONS.items() for key, hin
 
 
 def load_job(name: str, overrides: Sequence[str] = ()) -> Job:
-    """`name` is a path or a shipped job. Later wins: defaults, parent, file, overrides."""
-    path = _find(name, Path())
-    return job_from({"run.dir": f"runs/{path.stem}"} | _read(path, ()) | parse_overrides(overrides))
+    """`name` is a file, a shipped job or a run. Later wins: defaults, parent, file, overrides."""
+    if (flat := _of_run(name.removesuffix(f"/{JOB_FILE}"))) is None:
+        path = _find(name, Path())
+        flat = {"run.dir": f"runs/{path.stem}"} | _read(path, ())
+    return job_from(flat | parse_overrides(overrides))
+
+
+def _of_run(url: str) -> dict[str, Any] | None:
+    """A run's own job, to be resumed wherever the run now lies."""
+    if "://" not in url and not Path(url, STATUS_FILE).expanduser().is_file():
+        return None
+    with storage_errors(url):
+        content = Folder(url).read(JOB_FILE)
+    if content is None:
+        raise JobError(f"{url} is not a run: it has no {JOB_FILE}")
+    where = f"{url}/{JOB_FILE}"
+    return _flatten(_parse(content, where), where) | {"run.dir": url, "run.stop_at_step": None}
 
 
 def job_from(flat: dict[str, Any]) -> Job:
@@ -81,21 +99,7 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise JobError(f"{path} is over {MAX_FILE_BYTES:,} bytes, too large for a job file")
     content = _parse(path.read_bytes(), str(path))
-    if not isinstance(content, dict):
-        raise JobError(
-            f"{path} does not hold settings, such as `train:` with `steps: 100` under it"
-        )
-    flat: dict[str, Any] = {}
-    for name, values in content.items():
-        if name in (*_NOT_SETTINGS, "extends") or (name in _SECTIONS and values is None):
-            continue
-        is_section = isinstance(values, dict) and values
-        entries = {f"{name}.{k}": v for k, v in values.items()} if is_section else {name: values}
-        for key, value in entries.items():
-            if key in flat:
-                raise JobError(f"{path} sets {key} twice")
-            if not (key in _SECTIONS and value == {}):
-                flat[_known(str(key), str(path))] = _scalar(key, value)
+    flat = _flatten(content, str(path))
     if (parent := content.get("extends")) is None:
         return flat
     if not isinstance(parent, str):
@@ -104,6 +108,22 @@ def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if found.resolve() == path.resolve():  # a user's tiny.yaml may extend the shipped one
         found = _find(parent, Path(str(files("slotstack.jobs"))))
     return _read(found, (*children, path.resolve())) | flat
+
+
+def _flatten(content: Any, where: str) -> dict[str, Any]:
+    if not isinstance(content, dict):
+        raise JobError(f"{where} holds no settings, such as `train:` with `steps: 100` under it")
+    flat: dict[str, Any] = {}
+    for name, values in content.items():
+        if name in _NOT_SETTINGS or (name in _SECTIONS and values in (None, {})):
+            continue
+        is_section = isinstance(values, dict) and values
+        entries = {f"{name}.{k}": v for k, v in values.items()} if is_section else {name: values}
+        for key, value in entries.items():
+            if key in flat:
+                raise JobError(f"{where} sets {key} twice")
+            flat[_known(str(key), where)] = _scalar(key, value)
+    return flat
 
 
 def _parse(text: str | bytes, where: str) -> Any:

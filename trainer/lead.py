@@ -11,10 +11,9 @@ from ..data.cache import cache_folder
 from ..data.errors import DataError, Outage
 from ..data.reader import Reader
 from ..data.stream import Delivery
-from .errors import RunFailed
+from .errors import RunFailed, storage_errors
 from .metrics import MetricsLog, Row
 from .progress import Progress
-from .run_folder import storage_errors
 from .saver import Saver, State
 from .start import Start
 from .status import Status
@@ -111,6 +110,12 @@ class Lead:
             permanent=job.is_milestone(step),
         )
         self.saver.save(manifest, state)
+
+    def abandon(self, error: Exception) -> None:
+        """After a crash, as when another rank has died. A save in flight may still land."""
+        self.saver.wait(seconds=20)
+        cause = f"{type(error).__name__}: {str(error).strip()[:200]}"
+        self.tenancy.release(state="failed", message=cause, seconds_left=None)
 
     def close(self, step: int, stop_reason: str) -> None:
         """After the last save. Raises what ended the run, if anything went wrong."""

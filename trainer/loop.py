@@ -40,6 +40,15 @@ class Trainer:
         self._skips_in_a_row = 0
 
     def run(self) -> None:
+        try:
+            self._run()
+        except Exception as error:
+            if self._lead:
+                self._lead.abandon(error)
+            raise
+        self._finish()
+
+    def _run(self) -> None:
         job, control = self._job, self._control
         if self._validation_is_due() and self._ranks.ask(self._lead, Lead.lacks_validation):
             self._validate()  # the last launch was stopped in the middle of it
@@ -53,7 +62,8 @@ class Trainer:
                 or job.is_milestone(step)
             ):
                 self._save()
-        self._finish()
+        self._save()
+        self._wait_for_saver()
 
     def _train_step(self) -> bool:
         """False if the run is to stop instead."""
@@ -129,8 +139,6 @@ class Trainer:
                 saver.wait(POLL_SECONDS)
 
     def _finish(self) -> None:
-        self._save()
-        self._wait_for_saver()
         reason = self._control.stop.name.lower().replace("_", " ")
         self._control.close()
         self._engine.close()

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .errors import EXPLAINED, JobError
+from .hardware import keep_freed_memory, ranks_on_host
 
 T = TypeVar("T")
 Held = TypeVar("Held")
@@ -91,8 +92,9 @@ class Ranks:
 
 def _choose_device() -> torch.device:
     if not torch.cuda.is_available():
+        keep_freed_memory()
         return torch.device("cpu")
-    wanted, present = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
+    wanted, present = ranks_on_host(), torch.cuda.device_count()
     if wanted > present:
         raise JobError(f"{wanted} ranks were started on a host with {present} GPUs")
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))

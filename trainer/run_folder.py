@@ -1,8 +1,7 @@
 """The files in which a run describes itself."""
 
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
@@ -11,34 +10,16 @@ from ruamel.yaml import YAML
 from ..checkpoints.folder import Folder
 from ..checkpoints.manifest import Manifest
 from ..checkpoints.store import CheckpointStore
-from ..data.errors import Outage
-from ..data.network import is_transient
 from ..data.sources import SourceRecord
 from ..data.tokenizer import TOKENIZER_FILE, Tokenizer, TrainedTokenizer, load_tokenizer
-from .errors import EXPLAINED, JobError
-from .job_file import dump_yaml
+from .errors import JobError
+from .job_file import JOB_FILE, dump_yaml
 from .metrics import METRICS_FILE
 from .settings import Job
 from .status import STATUS_FILE
 
-JOB_FILE = "job.yaml"
 SOURCE_FILE = "source.json"
 _LIBRARIES = ("slotstack", "torch", "deepspeed", "tokenizers", "numpy", "pyarrow")
-
-
-@contextmanager
-def storage_errors(url: str) -> Iterator[None]:
-    """Turn whatever a file system raises into one message."""
-    try:
-        yield
-    except EXPLAINED:
-        raise
-    except Exception as error:
-        if is_transient(error):
-            raise Outage(f"{url} is out of reach: {error}") from error
-        if isinstance(error, OSError) or type(error).__module__.startswith("botocore"):
-            raise JobError(f"cannot use {url}: {error}") from error
-        raise
 
 
 class RunFolder(Folder):

@@ -129,6 +129,10 @@ class Job(BaseModel):
         return self
 
     @property
+    def name(self) -> str:
+        return self.run.dir.rstrip("/").rpartition("/")[2]
+
+    @property
     def batch_rows(self) -> int:
         return self.train.batch_tokens // self.data.context
 

@@ -76,7 +76,7 @@ def find_start(job: Job, folder: RunFolder) -> Start:
     if known:
         differences = source.record.changes_since(known)
     else:  # the checkpoint was copied here without the run's other files
-        is_same = manifest.source_fingerprint in (None, source.record.fingerprint)
+        is_same = manifest.source_fingerprint == source.record.fingerprint
         differences = [] if is_same else ["its fingerprint differs"]
     if differences:
         more = f" and {len(differences) - 5} more" if len(differences) > 5 else ""
@@ -100,18 +100,22 @@ def start_reading(start: Start) -> Reader:
     return Reader(start.source, start.job.data, start.tokenizer, start.order)
 
 
-def check_budget(start: Start, survey: Survey) -> None:
-    job = start.job
-    needed = (job.train.steps - start.step) * job.train.batch_tokens + 1
-    available = survey.training_tokens * job.data.passes
-    if available >= needed:
-        return
-    message = (
-        f"the job needs {needed - 1:,} tokens, and data.source has "
+def budget_shortfall(job: Job, survey: Survey, steps_done: int, margin: float = 1) -> str | None:
+    """What to tell the user if the source has less than `margin` of the tokens that are needed."""
+    needed = (job.train.steps - steps_done) * job.train.batch_tokens
+    if survey.training_tokens * job.data.passes > margin * needed:
+        return None
+    return (
+        f"the job needs {needed:,} tokens, and data.source has "
         f"{'' if survey.is_exact else 'about '}{survey.training_tokens:,} to train on; "
-        f"lower train.steps, or set data.passes={-(-needed // survey.training_tokens)} "
+        f"lower train.steps, or set data.passes={needed // survey.training_tokens + 1} "
         "to go over them more than once"
     )
-    if survey.is_exact or available < _SURELY_SHORT * needed:
-        raise DataError(message)
-    log.warning("%s. If they do run out, the run saves and stops", message)
+
+
+def check_budget(start: Start, survey: Survey) -> None:
+    margin = 1 if survey.is_exact else _SURELY_SHORT
+    if shortfall := budget_shortfall(start.job, survey, start.step, margin):
+        raise DataError(shortfall)
+    if shortfall := budget_shortfall(start.job, survey, start.step):
+        log.warning("%s. If they do run out, the run saves and stops", shortfall)

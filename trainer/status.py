@@ -15,7 +15,7 @@ STATUS_FILE = "status.json"
 STOP_FILE = "stop"
 BEAT_SECONDS = 2
 SILENCE_SECONDS = 12  # a remote run whose status stands still for this long is dead
-_STALE_SECONDS = 60  # the same judged at a glance, with room for clocks that differ
+STALE_SECONDS = 60  # the same judged at a glance, with room for clocks that differ
 
 State = Literal["running", "stopped", "failed", "done"]
 
@@ -33,6 +33,9 @@ class Status:
     last_checkpoint: int | None = None
     updated: float = 0  # Unix time
     owner: str = ""  # drawn at each launch
+
+    def is_stale(self) -> bool:
+        return time.time() - self.updated > STALE_SECONDS
 
 
 def read_status(folder: Folder) -> Status | None:
@@ -67,7 +70,7 @@ def current_status(folder: Folder) -> Status:
         raise JobError(f"{folder.url} is not a run folder: it has no {STATUS_FILE}")
     if status.state != "running":
         return status
-    if is_locked(folder.local) if folder.local else time.time() - status.updated < _STALE_SECONDS:
+    if is_locked(folder.local) if folder.local else not status.is_stale():
         return status
     if (latest := read_status(folder)) and latest.state != "running":  # it ended just now
         return latest

@@ -43,17 +43,19 @@ class Tenancy:
         self.stop_requested = False
         self._released = threading.Event()
         self._updating = threading.Lock()
-        if self.found and self.found.state == "running" and self._is_alive():
+        if self.found and self.found.state == "running" and self._is_alive(self.found):
             raise self._taken()
 
-    def _is_alive(self) -> bool:
+    def _is_alive(self, found: Status) -> bool:
         if self._folder.local:
             return is_locked(self._folder.local)
+        if found.is_stale():
+            return False
         log.info("waiting %d s to see whether the last launch still runs", SILENCE_SECONDS)
         deadline = time.monotonic() + SILENCE_SECONDS
         while time.monotonic() < deadline:
             time.sleep(BEAT_SECONDS / 2)
-            if read_status(self._folder) != self.found:
+            if read_status(self._folder) != found:
                 return True
         return False
 

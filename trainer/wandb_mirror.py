@@ -56,7 +56,7 @@ class WandbMirror:
             id=run_id,
             resume="allow" if mode == "online" else None,
             mode=mode,
-            name=job.run.dir.rstrip("/").rpartition("/")[2],
+            name=job.name,
             project=job.wandb.project,
             entity=job.wandb.entity,
             group=job.wandb.group,

@@ -1,0 +1,79 @@
+import multiprocessing
+import os
+import shutil
+import signal
+import tempfile
+from pathlib import Path
+
+import pytest
+from fake_hub import FakeHub
+from hypothesis import settings
+
+# Libraries read these as they are imported, so they are set before any test module is.
+_HOME = Path(tempfile.mkdtemp(prefix="slotstack-tests-"))
+_HUB = FakeHub()
+for _name in [name for name in os.environ if name.startswith(("AWS_", "HF_", "WANDB_"))]:
+    del os.environ[_name]
+os.environ |= {
+    "SLOTSTACK_CACHE": str(_HOME / "cache"),
+    "HF_HOME": str(_HOME / "hub"),
+    "HF_ENDPOINT": _HUB.url,
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_XET": "1",
+    "NETRC": str(_HOME / "netrc"),
+    "WANDB_BASE_URL": _HUB.url,
+    "WANDB_CACHE_DIR": str(_HOME / "wandb"),
+    "WANDB_CONFIG_DIR": str(_HOME / "wandb"),
+    "WANDB_ERROR_REPORTING": "false",
+    "OMP_NUM_THREADS": "1",
+}
+
+settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    import torch
+
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+def pytest_unconfigure():
+    shutil.rmtree(_HOME, ignore_errors=True)
+
+
+@pytest.fixture(autouse=True)
+def _leave_nothing_behind():
+    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+    handlers = [signal.getsignal(number) for number in numbers]
+    yield
+    for number, handler in zip(numbers, handlers, strict=True):
+        signal.signal(number, handler)
+    for reader in multiprocessing.active_children():
+        reader.kill()
+
+
+@pytest.fixture
+def hub():
+    from huggingface_hub import HfFileSystem
+
+    yield _HUB
+    _HUB.reset()
+    HfFileSystem.clear_instance_cache()
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    from helpers import sentences, write_jsonl
+
+    return write_jsonl(tmp_path_factory.mktemp("corpus") / "corpus.jsonl", sentences(1500))
+
+
+@pytest.fixture(scope="session")
+def s3():
+    from s3_server import S3Server
+
+    with S3Server() as server:
+        yield server

@@ -1,0 +1,97 @@
+"""Real torchrun ranks under each engine."""
+
+import pytest
+import torch
+from helpers import assert_same_run, checkpoint, column, metrics, small, torchrun, train
+
+from slotstack.trainer.run_folder import RunFolder
+
+DDP = ["engine.name=ddp"]
+ZERO_1 = ["engine.name=deepspeed", "engine.zero_stage=1"]
+ZERO_2 = ["engine.name=deepspeed", "engine.zero_stage=2"]
+ENGINES = {"ddp": DDP, "zero1": ZERO_1, "zero2": ZERO_2}
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, corpus):
+    runs = {}
+
+    def run_of(ranks, engine):
+        if (ranks, engine) not in runs:
+            runs[ranks, engine] = run = tmp_path_factory.mktemp(f"{engine}-{ranks}")
+            torchrun(small(run, corpus, *ENGINES[engine]), ranks)
+        return runs[ranks, engine]
+
+    return run_of
+
+
+def assert_agrees(run, reference, tolerance=1e-4):
+    rows, expected = metrics(run), metrics(reference)
+    assert column(rows, "batch_hash") == column(expected, "batch_hash")
+    for key in ("loss", "val_loss", "probe/prev/loss"):
+        assert column(rows, key) == pytest.approx(column(expected, key), abs=tolerance)
+    assert column(rows, "grad_norm") == pytest.approx(
+        column(expected, "grad_norm"), rel=10 * tolerance
+    )
+    steps = RunFolder(str(run)).checkpoints.steps()
+    assert len(steps) >= 3
+    for step in steps:
+        lengths = checkpoint(run, step).model().embedding.norm(dim=1)
+        torch.testing.assert_close(lengths, torch.ones_like(lengths))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_ranks_and_engines_agree(unbroken, ranks, engine):
+    run, reference = unbroken(ranks, engine), unbroken(1, "ddp")
+    assert len(metrics(run)) == 20
+    assert_agrees(run, reference)
+    torch.testing.assert_close(
+        checkpoint(run).tensors, checkpoint(reference).tensors, atol=1e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize(("ranks", "engine"), [(3, "ddp"), (2, "zero1"), (3, "zero2")])
+def test_a_resume_is_exact(unbroken, corpus, tmp_path, ranks, engine):
+    arguments = small(tmp_path, corpus, *ENGINES[engine])
+    assert "stopped at step 7" in torchrun([*arguments, "run.stop_at_step=7"], ranks)
+    assert torchrun(arguments, ranks).count("resuming from step 7") == 1
+    assert_same_run(tmp_path, unbroken(ranks, engine))
+
+
+def test_a_checkpoint_moves_between_engines_and_rank_counts(unbroken, corpus, tmp_path):
+    train(tmp_path, corpus, *DDP, "run.stop_at_step=6")
+    output = torchrun(small(tmp_path, corpus, *ZERO_1, "run.stop_at_step=13"), ranks=2)
+    assert "engine.name ddp -> deepspeed" in output
+    train(tmp_path, corpus, *DDP, "train.micro_batch=7")
+    assert_agrees(tmp_path, unbroken(1, "ddp"))
+
+
+def test_a_compiled_run_resumes_exactly(unbroken, corpus, tmp_path):
+    two_threads = {"OMP_NUM_THREADS": "2"}  # where a compiled sum could come in any order
+    whole, broken = (small(tmp_path / name, corpus, "train.compile=true") for name in "ab")
+    for arguments in (whole, [*broken, "run.stop_at_step=7"], broken):
+        torchrun(arguments, **two_threads)
+    assert_same_run(tmp_path / "b", tmp_path / "a")
+    assert_agrees(tmp_path / "a", unbroken(1, "ddp"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ENGINES)
+def test_on_nccl_each_engine_agrees_with_the_cpu_across_a_resume(
+    unbroken, corpus, tmp_path, engine
+):
+    arguments = small(tmp_path, corpus, *ENGINES[engine])
+    for limit in ("run.stop_at_step=7", "run.stop_at_step=null"):
+        torchrun([*arguments, limit], torch.cuda.device_count(), gpu=True)
+    assert RunFolder(str(tmp_path)).notes()["device"] == torch.cuda.get_device_name()
+    assert_agrees(tmp_path, unbroken(1, "ddp"), tolerance=1e-3)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_tuned_path_learns_alike_across_a_resume(unbroken, corpus, tmp_path):
+    tuned = ["train.precision=auto", "train.compile=true", "train.micro_batch=auto", *ZERO_1]
+    for limit in ("run.stop_at_step=7", "run.stop_at_step=null"):
+        torchrun(small(tmp_path, corpus, *tuned, limit), torch.cuda.device_count(), gpu=True)
+    assert RunFolder(str(tmp_path)).notes()["precision"] == "bf16"
+    assert_agrees(tmp_path, unbroken(1, "ddp"), tolerance=0.1)

@@ -1,0 +1,169 @@
+"""`slotstack check`: what can be known about a job before money is spent on it."""
+
+import json
+import tempfile
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..data.corpus import Corpus
+from ..data.held_out import hold_out, survey
+from ..data.tokenizer import load_tokenizer
+from ..model.catalog import outline
+from ..trainer.errors import EXPLAINED, JobError, storage_errors
+from ..trainer.run_folder import RunFolder
+from ..trainer.settings import Job
+from ..trainer.start import Start, budget_shortfall, find_start
+from ..trainer.wandb_mirror import chosen_mode
+from .rehearsal import REPORT_FILE, REQUEST_FILE
+from .spawn import spawn
+
+_CHECKPOINT_BYTES_A_PARAMETER = 12  # the weight and two moments, in float32
+ALL_REDUCE_SECONDS = 60
+_P2P_ADVICE = (
+    "On RTX 4090s, and behind some PCIe switches, peer-to-peer transfers hang or corrupt data: "
+    "try again with NCCL_P2P_DISABLE=1"
+)
+
+
+@dataclass
+class Checklist:
+    job: Job
+    show: Callable[[str], object]  # is given each line as soon as it is known
+    facts: dict[str, Any] = field(default_factory=dict)
+    checks: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def ok(self) -> bool:
+        return all(check["ok"] for check in self.checks.values())
+
+    def _try(self, name: str, check: Callable[[], str]) -> bool:
+        try:
+            ok, detail = True, check()
+        except EXPLAINED as error:
+            ok, detail = False, str(error)
+        self.checks[name] = {"ok": ok, "detail": detail}
+        self.show(f"{'ok' if ok else 'FAILED':<8}{name:<12}{detail}")
+        return ok
+
+    def settings(self) -> None:
+        job = self.job
+        model = outline(job.model, load_tokenizer(job.data).vocab_size)
+        self.facts |= {
+            "parameters": model.parameter_count(),
+            "vocab_size": model.vocab_size,
+            "flops_per_token": model.flops_per_token(job.data.context),
+            "tokens": job.train.steps * job.train.batch_tokens,
+            "settings": job.resolved().model_dump(),
+        }
+        text = "{parameters:,} parameters, {tokens:,} tokens, {flops_per_token:.3g} FLOPs a token"
+        self._try("settings", lambda: text.format(**self.facts))
+
+    def surroundings(self) -> None:
+        self._try("storage", self._storage)
+        if self._try("source", self._source):
+            self._try("budget", self._budget)
+        self._try("wandb", self._wandb)
+
+    def devices(self, ranks: int, steps: int, price: float | None) -> None:
+        request = {"job": self.job.model_dump(), "vocab_size": self.facts["vocab_size"]}
+        request |= {"steps": steps, "all_reduce_seconds": ALL_REDUCE_SECONDS}
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, REQUEST_FILE).write_text(json.dumps(request))
+            Path(scratch, REPORT_FILE).write_text("{}")
+            spawn("slotstack.tools.rehearsal", [scratch], ranks)
+            report = json.loads(Path(scratch, REPORT_FILE).read_bytes())
+        if self._try("all-reduce", lambda: judge_all_reduce(report, ranks)):
+            self._try("memory", lambda: _judge_memory(report))
+            if steps:
+                self._try("speed", lambda: self._speed(report, ranks, price))
+
+    def _storage(self) -> str:
+        job = self.job
+        milestones = job.train.steps // (job.checkpoint.milestone_steps or job.train.steps + 1)
+        copies = job.checkpoint.keep + milestones + 2  # and the pre-decay one, and one in flight
+        size = _CHECKPOINT_BYTES_A_PARAMETER * self.facts["parameters"]
+        self.facts["storage_bytes"] = copies * size
+        with storage_errors(job.run.dir):
+            folder = RunFolder(job.run.dir)
+            folder.try_writing(f".check-{uuid.uuid4().hex}")
+            # A remote save passes through this machine's temporary folder.
+            needed = (
+                max(1, copies - len(folder.checkpoints.steps())) * size if folder.local else size
+            )
+            free = folder.free_bytes()
+        text = f"up to {copies} checkpoints of {size / 1e9:.2f} GB; {free / 1e9:.1f} GB free"
+        text += "" if folder.local else " here, where each is staged"
+        if free < needed:
+            raise JobError(f"{text}. Make room, or lower checkpoint.keep")
+        return f"{job.run.dir} is writable; {text}"
+
+    def _source(self) -> str:
+        with storage_errors(self.job.run.dir):
+            self._start: Start = find_start(self.job, RunFolder(self.job.run.dir))
+        files, step = self._start.source.files, self._start.step
+        self.facts["resumes_from_step"] = step
+        text = f"{len(files):,} files, {sum(file.size for file in files) / 1e9:.3g} GB"
+        return f"{text}; unchanged since step {step}, where the run resumes" if step else text
+
+    def _budget(self) -> str:
+        start = self._start
+        corpus = Corpus(start.source, start.job.data, start.tokenizer)
+        found = survey(corpus, hold_out(corpus))
+        self.facts["training_tokens"] = found.training_tokens
+        if shortfall := budget_shortfall(start.job, found, steps_done=0):
+            raise JobError(shortfall)
+        about = "" if found.is_exact else "about "
+        used = self.facts["tokens"] / found.training_tokens
+        return f"{about}{found.training_tokens:,} tokens to train on; the job takes {used:.0%}"
+
+    def _wandb(self) -> str:
+        mode = chosen_mode(self.job)
+        if mode == "online":
+            import wandb
+
+            try:
+                wandb.login(prompt=False, verify=True)
+            except wandb.Error as error:
+                raise JobError(f"the login was not accepted: {error}") from error
+            return "logged in"
+        if self.job.wandb.mode == "online":
+            raise JobError("wandb.mode is online and there is no login; run `wandb login`")
+        return str(mode)
+
+    def _speed(self, report: dict[str, Any], ranks: int, price: float | None) -> str:
+        if "tokens_per_s" not in report:
+            raise JobError("the steps did not finish; their error is above")
+        done = self.facts.get("resumes_from_step", 0) * self.job.train.batch_tokens
+        hours = (self.facts["tokens"] - done) / report["tokens_per_s"] / 3600
+        self.facts |= {"tokens_per_s": report["tokens_per_s"], "hours": hours}
+        text = f"{report['tokens_per_s']:,.0f} tokens/s, so {hours:,.2f} hours of steps"
+        if price is None:
+            return text
+        self.facts["cost"] = hours * ranks * price
+        return f"{text}, costing {self.facts['cost']:,.2f} at {price:g} a GPU-hour"
+
+
+def judge_all_reduce(report: dict[str, Any], ranks: int) -> str:
+    if "device" not in report:
+        raise JobError(f"{ranks} ranks could not be started; their error is above")
+    if "all_reduce" not in report:
+        raise JobError(f"it failed, or did not end within {ALL_REDUCE_SECONDS} s. {_P2P_ADVICE}")
+    if not report["all_reduce"]["is_right"]:
+        raise JobError(f"it gave wrong sums. {_P2P_ADVICE}")
+    speed = f", at {report['all_reduce']['bytes_per_s'] / 1e9:.1f} GB/s" if ranks > 1 else ""
+    return f"right on {ranks} x {report['device']}{speed}"
+
+
+def _judge_memory(report: dict[str, Any]) -> str:
+    if "needed_bytes" not in report:
+        raise JobError("one sequence did not run; its error is above")
+    text = (
+        f"at most about {report['needed_bytes'] / 1e9:.1f} of {report['usable_bytes'] / 1e9:.1f} "
+        f"GB a rank, with {report['micro_batch']} sequences a pass"
+    )
+    if report["needed_bytes"] > report["usable_bytes"] and "tokens_per_s" not in report:
+        raise JobError(f"{text}. Lower train.micro_batch, or settle it with --steps 1")
+    return text

@@ -1,0 +1,81 @@
+"""What `slotstack check` runs on each rank: the interconnect, the memory, and some real steps.
+
+Arguments: a folder that holds the request. The lead adds to the report there as it goes, so that
+the report also tells how far a rehearsal got before it hung or crashed.
+"""
+
+import faulthandler
+import json
+import statistics
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..model import build
+from ..trainer import hardware, memory
+from ..trainer.assembly import make_engine, make_step_loss
+from ..trainer.ranks import Ranks
+from ..trainer.settings import Job
+
+REQUEST_FILE = "request.json"
+REPORT_FILE = "report.json"
+_ALL_REDUCE_FLOATS = 2**24
+
+
+def _time_all_reduce(ranks: Ranks) -> dict[str, Any]:
+    pattern = torch.arange(_ALL_REDUCE_FLOATS, device=ranks.device).remainder(1021).float()
+    values = pattern * (ranks.rank + 1)
+    dist.all_reduce(values)
+    is_right = torch.equal(values, pattern * (ranks.count * (ranks.count + 1) // 2))
+    seconds = hardware.time_calls(lambda: dist.all_reduce(values), ranks.device, count=3)
+    (any_wrong,) = ranks.largest(not is_right)
+    return {"is_right": not any_wrong, "bytes_per_s": pattern.nbytes / min(seconds)}
+
+
+def _rehearse(request: dict[str, Any], ranks: Ranks) -> Iterator[dict[str, Any]]:
+    job, vocab_size = Job.model_validate(request["job"]), request["vocab_size"]
+    yield {"device": hardware.device_name(ranks.device)}
+    faulthandler.dump_traceback_later(request["all_reduce_seconds"], exit=True)
+    yield {"all_reduce": _time_all_reduce(ranks)}
+    faulthandler.dump_traceback_later(60 * job.run.hang_minutes, exit=True)
+
+    torch.manual_seed(job.run.seed)
+    model = build(job.model, vocab_size).to(ranks.device)
+    step_loss = make_step_loss(model, job, ranks)
+    rows = step_loss.split.micro_batch
+    saved = memory.saved_bytes(model, step_loss.dtype, job.data.context)
+    yield {
+        "micro_batch": rows,
+        "needed_bytes": memory.fixed_bytes(model, ranks.device) + rows * saved,
+        "usable_bytes": hardware.usable_memory(ranks.device),
+    }
+    if not request["steps"]:
+        return
+    engine = make_engine(step_loss, job)
+    batch = torch.randint(vocab_size, (2, job.batch_rows, job.data.context)).to(ranks.device)
+
+    def step() -> None:
+        faulthandler.dump_traceback_later(60 * job.run.hang_minutes, exit=True)
+        engine.step(batch[0], batch[1], job.lr_schedule.lr(1))
+
+    seconds = hardware.time_calls(step, ranks.device, 1 + request["steps"])  # the first compiles
+    engine.close()
+    yield {"tokens_per_s": job.train.batch_tokens / statistics.median(seconds[1:])}
+
+
+def main(folder: Path) -> None:
+    ranks = Ranks()
+    report: dict[str, Any] = {}
+    for finding in _rehearse(json.loads((folder / REQUEST_FILE).read_bytes()), ranks):
+        report |= finding
+        if ranks.is_lead:
+            (folder / REPORT_FILE).write_text(json.dumps(report))
+    ranks.close()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
