@@ -5,11 +5,11 @@ into *blocks*, and a block's documents are shuffled. So any place in the order i
 reading one shelf's indexes and one block, however large the source is.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, pairwise
 from typing import TypeVar
 
 from .draws import Draws
@@ -46,6 +46,10 @@ def _dealt(items: list[T], most: int) -> list[list[T]]:
     return [items[start::groups] for start in range(groups)]
 
 
+def _one_ahead(items: Iterator[T]) -> Iterator[T]:
+    return (item for item, _ in pairwise(chain(items, [None])))  # type: ignore[misc]
+
+
 class Corpus:
     def __init__(self, source: Source, settings: DataSettings, tokenizer: Tokenizer) -> None:
         if source.shard_index:
@@ -63,7 +67,7 @@ class Corpus:
     ) -> Generator[Block, None, None]:
         """One pass, in the order that the key gives, from a block onwards.
 
-        With `look_ahead` each shelf is opened while the one before it is read.
+        With `look_ahead`, the next block is read and the next shelf opened in the meantime.
         """
         shelves = _dealt(_shuffled(self.source.files, *key), _SHELF_FILES)
         with ThreadPoolExecutor(_CONNECTIONS) as readers, ThreadPoolExecutor(1) as scout:
@@ -74,8 +78,9 @@ class Corpus:
                 if look_ahead and number + 1 < len(shelves):
                     scouted = [scout.submit(self.pieces, file) for file in shelves[number + 1]]
                 blocks = _dealt(_shuffled(pieces, *key, number), _BLOCK_PIECES)
-                for index in range(block if number == shelf else 0, len(blocks)):
-                    read = readers.map(Piece.documents, blocks[index])
+                first = block if number == shelf else 0
+                reads = (readers.map(Piece.documents, each) for each in blocks[first:])
+                for index, read in enumerate(_one_ahead(reads) if look_ahead else reads, first):
                     documents = _shuffled(list(chain.from_iterable(read)), *key, number, index)
                     share = sum(piece.stored_bytes for piece in blocks[index]) / self._bytes
                     yield Block(number, index, documents, share)

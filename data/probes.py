@@ -12,7 +12,7 @@ Indices = NDArray[np.int64]
 
 PROBES = ("self", "prev", "first", "dup", "b16", "b128", "b512")
 _SELF, _FIRST, _DUP = (PROBES.index(name) for name in ("self", "first", "dup"))
-_LAG = np.array([0, 1, 0, 0, 16, 128, 512])
+_LAG = np.array([0, 1, 0, 1, 16, 128, 512])  # to the answer, or for `dup` to the token in question
 _EARLIEST = np.array([1, 1, 1, 2, 16, 128, 512])  # position 0 stays text, as `first` asks for it
 _TRIES = 64  # then a probe with no place, such as `dup` where no token repeats, is left out
 
@@ -20,70 +20,80 @@ _TRIES = 64  # then a probe with no place, such as `dup` where no token repeats,
 def insert_probes(
     windows: NDArray[np.integer[Any]], rate: float, first_id: int, draws: Draws
 ) -> tuple[Ids, Ids]:
-    """Inputs and targets, (rows, context), from text windows, (rows, context + 1).
+    """Inputs and targets, (rows, context), from text windows, (rows, context + 1)."""
+    inputs, targets = windows[:, :-1].astype(np.int32), windows[:, 1:].astype(np.int32)
+    probes = _place(windows, rate, draws)
+    # From left to right, each probe pushes the rest of its row along by one.
+    for row, position, kind, answer in sorted(
+        zip(*(each.tolist() for each in probes), strict=True)
+    ):
+        row_inputs, row_targets = inputs[row, position:], targets[row, position:]
+        row_inputs[1:], row_targets[1:] = row_inputs[:-1], row_targets[:-1]
+        row_inputs[0] = first_id + kind
+        row_targets[0] = first_id + kind if kind == _SELF else windows[row, answer]
+    return inputs, targets
 
-    Each probe draws its row and kind once, and its position until that has an answer. Thus a kind
+
+def _place(windows: NDArray[np.integer[Any]], rate: float, draws: Draws) -> tuple[Indices, ...]:
+    """Each probe's row, position and kind, and the index of its answer in the row's window.
+
+    A probe draws its row and kind once, and its position until that has an answer. Thus a kind
     with few valid positions still gets an equal share of the rate.
     """
     height, context = len(windows), windows.shape[1] - 1
-    inputs, targets = windows[:, :-1].astype(np.int32), windows[:, 1:].astype(np.int32)
     possible = np.flatnonzero(context > _EARLIEST)
-    if not len(possible):
-        return inputs, targets
-    count = int(rate * height * context + draws.uniform(1)[0])
+    count = int(rate * height * context + draws.uniform(1)[0]) if len(possible) else 0
     rows, kinds = draws.below(height, count), possible[draws.below(len(possible), count)]
-    positions = np.zeros(count, np.int64)
+    positions, answers = np.zeros((2, count), np.int64)
     unplaced = np.ones(count, bool)
     tries = 0
     while unplaced.any():
-        touched = np.unique(rows[unplaced])
+        touched = np.bincount(rows[unplaced], minlength=height) > 0
         if (tries := tries + 1) <= _TRIES:
             earliest = _EARLIEST[kinds[unplaced]]
             positions[unplaced] = earliest + draws.below(context - earliest, len(earliest))
         else:
-            rows, kinds, positions = rows[~unplaced], kinds[~unplaced], positions[~unplaced]
-        # A probe that moves shifts the text, so its whole row is laid out and checked again.
-        these = np.isin(rows, touched)
-        inputs[touched], targets[touched], answered = _lay_out(
-            windows[touched],
-            np.searchsorted(touched, rows[these]),
-            positions[these],
-            kinds[these],
-            first_id,
-        )
-        unplaced = np.zeros(len(rows), bool)
-        unplaced[these] = ~answered
-    return inputs, targets
+            rows, positions, kinds, answers, unplaced = (
+                each[~unplaced] for each in (rows, positions, kinds, answers, unplaced)
+            )
+        these = touched[rows]  # a probe that moves shifts the text, so its row is checked again
+        answers[these] = _answers(windows, rows[these], positions[these], kinds[these])
+        unplaced[these] = answers[these] < 0
+    return rows, positions, kinds, answers
 
 
-def _lay_out(
-    windows: NDArray[np.integer[Any]],
-    rows: Indices,
-    positions: Indices,
-    kinds: Indices,
-    first_id: int,
-) -> tuple[Ids, Ids, NDArray[np.bool_]]:
-    """Inputs, targets, and for each probe whether it has its own position and an answer."""
-    shape = len(windows), windows.shape[1] - 1
-    column = np.arange(shape[1], dtype=np.int32)
-    owner = np.full(shape, -1, np.int32)
-    owner[rows, positions] = np.arange(len(rows))
-    is_text = owner < 0
-    fits = column < is_text.sum(axis=1, dtype=np.int32, keepdims=True)
-    inputs, targets = np.empty(shape, np.int32), np.empty(shape, np.int32)
-    inputs[is_text], targets[is_text] = windows[:, :-1][fits], windows[:, 1:][fits]
-    inputs[rows, positions] = first_id + kinds
+def _answers(
+    windows: NDArray[np.integer[Any]], rows: Indices, positions: Indices, kinds: Indices
+) -> Indices:
+    """The index of each probe's answer in its window, or -1 where it cannot stand."""
+    width = windows.shape[1]
+    starts = rows * width
+    taken, owners = np.unique(starts + positions, return_index=True)
+    before_row = np.searchsorted(taken, starts)
 
-    answer_at = np.where(kinds == _FIRST, 0, positions - _LAG[kinds])
-    answered = owner[rows, positions] == np.arange(len(rows))
+    def text_index(at: Indices) -> Indices:
+        """Of the text that stands at these positions once the probes are in; -1 at a probe."""
+        before, is_probe = _find(taken, starts + at)
+        return np.where(is_probe, -1, at - (before - before_row))
 
-    dup = kinds == _DUP
-    asked_at = positions[dup] - 1
-    asked = inputs[rows[dup], asked_at]
-    earlier = (inputs[rows[dup]] == asked[:, None]) & (column < asked_at[:, None])
-    after_latest = shape[1] - earlier[:, ::-1].argmax(axis=1)
-    answer_at[dup] = np.minimum(after_latest, asked_at)
-    answered[dup] &= earlier.any(axis=1) & (asked < first_id)
+    answers = text_index(np.where(kinds == _FIRST, 0, positions - _LAG[kinds]))
+    answers[kinds == _SELF] = 0
 
-    targets[rows, positions] = inputs[rows, answer_at]
-    return inputs, targets, answered & (is_text[rows, answer_at] | (kinds == _SELF))
+    dup = np.flatnonzero(kinds == _DUP)
+    asked, text = answers[dup], windows[rows[dup]]
+    earlier = (text == text[np.arange(len(dup)), asked, None]) & (np.arange(width) < asked[:, None])
+    follower = width - earlier[:, ::-1].argmax(axis=1)
+    # If the follower is the very token that a probe pushed along, it was the probe that followed.
+    pushed = taken - (np.arange(len(taken)) - before_row[owners])
+    is_pushed = _find(pushed, starts[dup] + follower)[1]
+    answers[dup] = np.where(earlier.any(axis=1) & ~is_pushed, follower, -1)
+
+    owned = np.full(len(rows), -1)  # of two probes that drew one position, only one has it
+    owned[owners] = answers[owners]
+    return owned
+
+
+def _find(ordered: Indices, values: Indices) -> tuple[Indices, NDArray[np.bool_]]:
+    """For each value, how many in `ordered` are smaller, and whether it is there itself."""
+    smaller = np.searchsorted(ordered, values)
+    return smaller, ordered.take(smaller, mode="clip") == values

@@ -24,9 +24,9 @@ def joined(documents: list[Tokens], end_of_text: int) -> Tokens:
     """The documents in a row, each after an end-of-text."""
     if not documents:
         return np.empty(0, np.uint16)
-    parts: list[Tokens] = [np.array([end_of_text], documents[0].dtype)] * (2 * len(documents))
-    parts[1::2] = documents
-    return np.concatenate(parts)
+    dtype = documents[0].dtype
+    separator = np.array(end_of_text, dtype).tobytes()
+    return np.frombuffer(separator.join([b"", *documents]), dtype)  # type: ignore[list-item]
 
 
 def windows_of(tokens: Tokens, context: int) -> Tokens:

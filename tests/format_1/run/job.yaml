@@ -54,7 +54,7 @@ wandb:
   entity:
   group:
 recorded:
-  wandb_id: 9a77dd8a91aa481b
+  wandb_id: a15966b3c2d94a3c
   parameters: 1832
   flops_per_token: 10464
   device: CPU
