@@ -5,10 +5,10 @@ from typing import Any
 
 from safetensors.torch import save
 
-from ..model import exported
+from ..model import TransformerLM, exported, llama
 from .errors import CheckpointError
 from .folder import Folder
-from .store import WEIGHTS_FILE, Checkpoint
+from .store import Checkpoint
 
 
 def write_export(
@@ -17,7 +17,7 @@ def write_export(
     """`tokens` says what the ids mean, and goes into config.json as it is."""
     if out.names():
         raise CheckpointError(f"{out.url} is not empty; an export needs a folder of its own")
-    manifest = checkpoint.manifest
+    manifest, model = checkpoint.manifest, checkpoint.model()
     config = {
         "slotstack_format": exported.FORMAT,
         "model": manifest.job["model"],
@@ -26,7 +26,11 @@ def write_export(
         "step": manifest.step,
         **tokens,
     }
-    out.write(exported.WEIGHTS_FILE, save(dict(checkpoint.tensors[WEIGHTS_FILE])))
+    if isinstance(model, TransformerLM):
+        config |= llama.settings(model, config["context"], tokens["end_of_text"])
+    parameters = model.state_dict()
+    tensors = {stored: parameters[name] for name, stored in exported.stored_names(model).items()}
+    out.write(exported.WEIGHTS_FILE, save(tensors, metadata={"format": "pt"}))
     for name, content in tokenizer_files.items():
         out.write(name, content)
     out.write(exported.CONFIG_FILE, json.dumps(config, indent=1).encode())

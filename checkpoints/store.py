@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..model import LanguageModel
-from ..model.catalog import assemble, config_from
+from ..model.catalog import config_from, outline
 from .errors import CheckpointError, Damaged
 from .folder import DRAFT_SUFFIX, Folder
 from .manifest import Manifest
@@ -37,8 +37,9 @@ class Checkpoint:
     tensors: Tensors
 
     def model(self) -> LanguageModel:
-        config = config_from(self.manifest.job["model"])
-        return assemble(config, self.manifest.vocab_size, self.tensors[WEIGHTS_FILE])
+        model = outline(config_from(self.manifest.job["model"]), self.manifest.vocab_size)
+        model.load_state_dict(self.tensors[WEIGHTS_FILE], assign=True)
+        return model
 
 
 def _sha256(path: Path) -> str:
@@ -141,14 +142,19 @@ class CheckpointStore:
         except Damaged as fault:
             raise CheckpointError(f"the checkpoint of step {step} is damaged: {fault}") from None
 
-    def prune(self, newest: int, keep: int) -> None:
-        """Of those up to the one just written, keep the last few and the permanent ones."""
+    def prune(self, newest: int, keep: int, replay_step: int | None = None) -> None:
+        """Of those up to the one just written, keep the last few and the permanent ones.
+
+        Also keep the last before `replay_step`, from which that step can be rebuilt.
+        """
         for step in reversed([step for step in self._begun_steps() if step <= newest]):
             if MANIFEST_FILE not in self._at(step).names():
                 self._remove(step)  # a save that was cut short
                 continue
             with suppress(CheckpointError):  # a damaged one is left for its owner to look at
                 is_permanent = self.manifest(step).permanent
+                if replay_step and step < replay_step:
+                    is_permanent, replay_step = True, None
                 if (keep := keep - 1) < 0 and not is_permanent:
                     self._remove(step)
 

@@ -38,10 +38,14 @@ engine:
 validation:
   every_steps: 1000
 
+diagnostics:
+  every_steps: 1000
+
 checkpoint:
   every_steps: 1000
   every_minutes: 10
 
 wandb:
   mode: auto
+  group: 236m  # shared with the baseline
 # """

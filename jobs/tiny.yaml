@@ -31,6 +31,12 @@ engine:
 validation:
   every_steps: 100
 
+diagnostics:
+  every_steps: 100
+
 checkpoint:
   every_steps: 100
+
+wandb:
+  group: tiny
 # """

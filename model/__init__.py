@@ -4,5 +4,15 @@ from .base import LanguageModel
 from .catalog import ModelConfig, build
 from .delta import DeltaConfig, DeltaLM
 from .exported import load
+from .transformer import TransformerConfig, TransformerLM
 
-__all__ = ["DeltaConfig", "DeltaLM", "LanguageModel", "ModelConfig", "build", "load"]
+__all__ = [
+    "DeltaConfig",
+    "DeltaLM",
+    "LanguageModel",
+    "ModelConfig",
+    "TransformerConfig",
+    "TransformerLM",
+    "build",
+    "load",
+]

@@ -4,14 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .base import LanguageModel
 from .delta import DeltaConfig, DeltaLM
+from .transformer import TransformerConfig, TransformerLM
 
-ModelConfig = DeltaConfig
+ModelConfig = DeltaConfig | TransformerConfig
 
-_ARCHITECTURES = {"slotstack": (DeltaConfig, DeltaLM)}
+_ARCHITECTURES: dict[str, tuple[Any, Any]] = {
+    "slotstack": (DeltaConfig, DeltaLM),
+    "transformer": (TransformerConfig, TransformerLM),
+}
 
 
 def config_from(settings: Mapping[str, Any]) -> ModelConfig:
@@ -31,10 +34,3 @@ def outline(config: ModelConfig, vocab_size: int) -> LanguageModel:
     """A model with shapes and no memory."""
     with torch.device("meta"):
         return build(config, vocab_size)
-
-
-def assemble(config: ModelConfig, vocab_size: int, tensors: Mapping[str, Tensor]) -> LanguageModel:
-    """A model around stored parameters, which must be exactly those that it has."""
-    model = outline(config, vocab_size)
-    model.load_state_dict(tensors, assign=True)
-    return model

@@ -2,30 +2,47 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file
 
+from . import llama
 from .base import LanguageModel
-from .catalog import assemble, config_from
+from .catalog import config_from, outline
+from .transformer import TransformerLM
 
 FORMAT = 1
 CONFIG_FILE = "config.json"
 WEIGHTS_FILE = "model.safetensors"
 
 
-def load(folder: str | Path, device: str | torch.device = "cpu") -> LanguageModel:
-    """An exported model, in float32."""
-    folder = Path(folder).expanduser()
-    if not (folder / CONFIG_FILE).is_file():
+def stored_names(model: LanguageModel) -> dict[str, str]:
+    """Each parameter's name in an export. The baseline goes under Llama's."""
+    is_llama = isinstance(model, TransformerLM)
+    return {name: llama.tensor_name(name) if is_llama else name for name in model.state_dict()}
+
+
+def read_config(folder: str | Path) -> dict[str, Any]:
+    path = Path(folder, CONFIG_FILE).expanduser()
+    if not path.is_file():
         raise FileNotFoundError(
             f"{folder} has no {CONFIG_FILE}; `slotstack export RUN DIR` makes an export of a run"
         )
-    config = json.loads((folder / CONFIG_FILE).read_bytes())
+    config = json.loads(path.read_bytes())
     if config.get("slotstack_format") != FORMAT:
         raise ValueError(
             f"{folder} has slotstack_format {config.get('slotstack_format')}, "
             f"and this version of slotstack reads {FORMAT}"
         )
-    tensors = load_file(folder / WEIGHTS_FILE)
-    return assemble(config_from(config["model"]), config["vocab_size"], tensors).to(device).eval()
+    return config
+
+
+def load(folder: str | Path, device: str | torch.device = "cpu") -> LanguageModel:
+    """An exported model, in float32."""
+    config = read_config(folder)
+    model = outline(config_from(config["model"]), config["vocab_size"])
+    ours = {stored: name for name, stored in stored_names(model).items()}
+    tensors = load_file(Path(folder, WEIGHTS_FILE).expanduser())
+    model.load_state_dict({ours.get(name, name): t for name, t in tensors.items()}, assign=True)
+    return model.to(device).eval()

@@ -51,9 +51,10 @@ def _losses_and_slopes(products: Tensor, bias: Tensor, targets: Tensor) -> tuple
     return losses, slopes, slopes.sum(0, dtype=bias.dtype)
 
 
-def _losses_and_hits(products: Tensor, bias: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _losses_and_margins(products: Tensor, bias: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     losses, log_probabilities = _losses(products, bias, targets)
-    return losses, log_probabilities.argmax(-1) == targets
+    is_target = torch.arange(len(bias), device=bias.device) == targets[:, None]
+    return losses, -losses - log_probabilities.masked_fill_(is_target, -torch.inf).amax(-1)
 
 
 def summed_loss(features: Tensor, head: Tensor, bias: Tensor, targets: Tensor, jit: Jit) -> Tensor:
@@ -82,10 +83,12 @@ def summed_loss(features: Tensor, head: Tensor, bias: Tensor, targets: Tensor, j
 def scores(
     features: Tensor, head: Tensor, bias: Tensor, targets: Tensor, jit: Jit
 ) -> tuple[Tensor, Tensor]:
-    """For each position, its loss and whether the likeliest token is the target."""
+    """For each position, its loss, and the target's logit less the best of the others."""
     size = chunk_tokens(features.device)
     chunks = [
-        jit(_losses_and_hits)(rows @ head.T, bias, row_targets)
+        jit(_losses_and_margins)(rows @ head.T, bias, row_targets)
         for rows, row_targets in zip(features.split(size), targets.split(size), strict=True)
     ]
-    return torch.cat([losses for losses, _ in chunks]), torch.cat([hits for _, hits in chunks])
+    return torch.cat([losses for losses, _ in chunks]), torch.cat(
+        [margins for _, margins in chunks]
+    )

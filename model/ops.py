@@ -1,9 +1,10 @@
 """Building blocks that architectures share."""
 
+import math
 from functools import lru_cache
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 RMS_EPS = 1e-6
 ROPE_BASE = 10_000
@@ -18,6 +19,14 @@ def rms(values: Tensor) -> Tensor:
     """The last dimension over the root of its mean square, in at least float32."""
     values = widened(values)
     return values * torch.rsqrt(values.square().mean(-1, keepdim=True) + RMS_EPS)
+
+
+def rms_as(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return rms(values).to(dtype)
+
+
+def new_matrix(outputs: int, inputs: int, scale: float = 1) -> nn.Parameter:
+    return nn.Parameter(torch.empty(outputs, inputs).normal_(std=0.5 * scale / math.sqrt(inputs)))
 
 
 @lru_cache(maxsize=8)
