@@ -6,7 +6,7 @@ reading one shelf's indexes and one block, however large the source is.
 """
 
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, pairwise
@@ -14,12 +14,14 @@ from typing import TypeVar
 
 from .draws import Draws
 from .files import SourceFile
+from .network import impatient_pool
 from .pieces import Piece, cut
 from .settings import DataSettings
 from .sources import Source
 from .tokenizer import Tokenizer, Tokens
 
 T = TypeVar("T")
+Origin = tuple[str, int, int]  # a document's file, its piece, and its place in the piece
 
 # Stored cursors depend on both.
 _SHELF_FILES = 16
@@ -33,6 +35,7 @@ class Block:
     shelf: int
     number: int
     documents: list[Tokens]
+    origins: list[Origin]
     share: float  # of the whole source, estimated from sizes
 
 
@@ -56,6 +59,9 @@ class Corpus:
             source.shard_index.check_fits(settings, tokenizer)
         self.source, self.settings, self.tokenizer = source, settings, tokenizer
         self._bytes = sum(file.size for file in source.files)
+        # The names in the record, which for token shards are those of the text.
+        pairs = zip(source.files, source.record.files, strict=True)
+        self._names = {file.path: recorded.name for file, recorded in pairs}
         # This shelf and the next. A source of one shelf is thus opened only once.
         self.pieces = lru_cache(2 * _SHELF_FILES)(self._pieces)
 
@@ -70,7 +76,7 @@ class Corpus:
         With `look_ahead`, the next block is read and the next shelf opened in the meantime.
         """
         shelves = _dealt(_shuffled(self.source.files, *key), _SHELF_FILES)
-        with ThreadPoolExecutor(_CONNECTIONS) as readers, ThreadPoolExecutor(1) as scout:
+        with impatient_pool(_CONNECTIONS) as readers, impatient_pool(1) as scout:
             scouted: list[Future[list[Piece]]] = []
             for number in range(shelf, len(shelves)):
                 wait(scouted)  # whatever failed there is tried again here
@@ -81,6 +87,24 @@ class Corpus:
                 first = block if number == shelf else 0
                 reads = (readers.map(Piece.documents, each) for each in blocks[first:])
                 for index, read in enumerate(_one_ahead(reads) if look_ahead else reads, first):
-                    documents = _shuffled(list(chain.from_iterable(read)), *key, number, index)
-                    share = sum(piece.stored_bytes for piece in blocks[index]) / self._bytes
-                    yield Block(number, index, documents, share)
+                    yield self._block(blocks[index], list(read), key, number, index)
+
+    def _block(
+        self,
+        pieces: list[Piece],
+        read: list[list[Tokens]],
+        key: Sequence[int],
+        shelf: int,
+        number: int,
+    ) -> Block:
+        documents = list(chain.from_iterable(read))
+        origins = [
+            (self._names[piece.file.path], piece.number, position)
+            for piece, its_documents in zip(pieces, read, strict=True)
+            for position in range(len(its_documents))
+        ]
+        order = Draws(*key, shelf, number).permutation(len(documents))
+        share = sum(piece.stored_bytes for piece in pieces) / self._bytes
+        return Block(
+            shelf, number, [documents[i] for i in order], [origins[i] for i in order], share
+        )

@@ -5,6 +5,7 @@ All three come from the start of one fixed order of the source, which no seed ch
 
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import xxhash
@@ -29,9 +30,9 @@ class Validation:
     probes: Batch | None  # None where the job trains without probes
     digests: frozenset[int]  # of its documents
 
-    def without(self, documents: list[Tokens]) -> list[Tokens]:
-        """Drop its documents. They go by content, so a copy elsewhere is held out too."""
-        return [each for each in documents if _digest(each) not in self.digests]
+    def may_train_on(self, documents: list[Tokens]) -> list[bool]:
+        """Its own documents go by content, so a copy elsewhere is held out too."""
+        return [_digest(each) not in self.digests for each in documents]
 
 
 @dataclass(frozen=True)
@@ -48,21 +49,28 @@ def _digest(document: Tokens) -> int:
     return xxhash.xxh3_64_intdigest(document)  # type: ignore[arg-type]
 
 
-def hold_out(corpus: Corpus) -> Validation:
-    settings, tokenizer = corpus.settings, corpus.tokenizer
-    needed = settings.validation_tokens + 1
-    documents, tokens = [], 0
+def leading_documents(corpus: Corpus, tokens: int) -> list[Tokens]:
+    """The first in the fixed order that make up this many tokens, or all that there are."""
+    documents = []
     with closing(corpus.blocks(Purpose.HELD_OUT_ORDER)) as blocks:
         for document in (document for block in blocks for document in block.documents):
             documents.append(document)
-            if (tokens := tokens + 1 + len(document)) >= needed:
+            if (tokens := tokens - 1 - len(document)) <= 0:
                 break
-        else:
-            raise DataError(
-                f"data.source has {tokens:,} tokens in all, too few to hold out "
-                f"data.validation_tokens={settings.validation_tokens} and train on the rest"
-            )
-    windows = windows_of(joined(documents, tokenizer.end_of_text)[:needed], settings.context)
+    return documents
+
+
+def hold_out(corpus: Corpus) -> Validation:
+    settings, tokenizer = corpus.settings, corpus.tokenizer
+    needed = settings.validation_tokens + 1
+    documents = leading_documents(corpus, needed)
+    tokens = joined(documents, tokenizer.end_of_text)[:needed]
+    if len(tokens) < needed:
+        raise DataError(
+            f"data.source has {len(tokens):,} tokens in all, too few to hold out "
+            f"data.validation_tokens={settings.validation_tokens} and train on the rest"
+        )
+    windows = windows_of(tokens, settings.context)
     probes = None
     if settings.probe_rate:
         rate = max(settings.probe_rate, _LEAST_PROBE_RATE)
@@ -80,7 +88,8 @@ def survey(corpus: Corpus, validation: Validation) -> Survey:
     share, is_exact = 0.0, False
     with closing(corpus.blocks(Purpose.HELD_OUT_ORDER)) as blocks:
         for block in blocks:
-            sample = joined(validation.without(block.documents), tokenizer.end_of_text)
+            kept = compress(block.documents, validation.may_train_on(block.documents))
+            sample = joined(list(kept), tokenizer.end_of_text)
             counts += np.bincount(sample[: _PRIOR_TOKENS - sampled], minlength=len(counts))
             seen += sum(map(len, block.documents)) + len(block.documents)
             share += block.share

@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 import tenacity
@@ -74,6 +76,16 @@ def patiently(action: Callable[[], T], what: str, minutes: float) -> T:
     except tenacity.RetryError as error:
         last = _brief(error.last_attempt.exception())
         raise Outage(f"{what} stayed out of reach for {minutes:g} minutes ({last})") from None
+
+
+@contextmanager
+def impatient_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """Once one download has given up, the queued ones do not each wait out the outage too."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _brief(error: BaseException | None) -> str:

@@ -33,6 +33,7 @@ _IN_MEMORY_BYTES = 2**18  # a smaller file is not worth a place in the cache
 @dataclass(frozen=True)
 class Piece:
     file: SourceFile
+    number: int
     stored_bytes: float  # its share of the file, for estimating a source's tokens
     fetch: Callable[[], list[Tokens]]
 
@@ -63,7 +64,10 @@ def cut(file: SourceFile, settings: DataSettings, tokenizer: Tokenizer) -> list[
                 for size, texts in _text_parts(file, settings)
             ]
     total = sum(size for size, _ in parts) or 1
-    return [Piece(file, file.size * size / total, fetch) for size, fetch in parts]
+    return [
+        Piece(file, number, file.size * size / total, fetch)
+        for number, (size, fetch) in enumerate(parts)
+    ]
 
 
 def _encoded(tokenizer: Tokenizer, texts: Callable[[], list[str]]) -> list[Tokens]:

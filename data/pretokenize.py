@@ -1,7 +1,6 @@
 """Writing a source as token shards."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 from tqdm import tqdm
@@ -10,6 +9,7 @@ from . import shards
 from .corpus import Corpus
 from .errors import DataError
 from .files import SourceFile
+from .network import impatient_pool
 from .pieces import Piece, cut
 from .tokenizer import Tokens
 
@@ -49,7 +49,7 @@ def write_shards(corpus: Corpus, url: str) -> int:
             yield from pool.map(Piece.documents, some)
             bar.update(int(sum(piece.stored_bytes for piece in some)))
 
-    with bar, ThreadPoolExecutor(_PIECES_AT_ONCE // 2) as pool:
+    with bar, impatient_pool(_PIECES_AT_ONCE // 2) as pool:
         for name, file in todo:
             with fs.open(f"{folder}/.draft", "wb") as draft:
                 shards.write(draft, tokenized(file))

@@ -6,7 +6,6 @@ import os
 import posixpath
 import re
 import sysconfig
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from . import hub, shards
 from .cache import cached
 from .errors import DataError
 from .files import FORMATS, SourceFile, split_name
-from .network import patiently
+from .network import impatient_pool, patiently
 
 STDLIB = "python-stdlib"
 _LISTING_MINUTES = 2  # short, because a mistyped host looks just like an outage
@@ -87,7 +86,7 @@ def find_source(name: str, known: SourceRecord | None = None) -> Source:
         if index := shards.find_index(files):
             record = SourceRecord.model_validate(index.source | {"name": name})
             return Source([file for file in files if file.format == "shard"], record, index)
-        with ThreadPoolExecutor(8) as pool:
+        with impatient_pool(8) as pool:
             return Source(files, SourceRecord(name=name, files=list(pool.map(_record, files))))
     except (OSError, ValueError, ImportError) as error:
         raise DataError(f"cannot read data.source {name}: {error}") from error

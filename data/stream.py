@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count
+from itertools import compress, count, pairwise
 
 import numpy as np
 
-from .corpus import Corpus
+from .corpus import Corpus, Origin
 from .draws import Draws, Purpose
 from .errors import OutOfData
 from .held_out import Validation
@@ -41,23 +41,31 @@ class Delivery:
     batch: Batch
     batch_hash: str
     cursor_after: Cursor
+    origins: list[list[Origin]]  # of each row's documents
 
 
 def training_batches(corpus: Corpus, validation: Validation, order: Order) -> Iterator[Delivery]:
     settings, seed = corpus.settings, order.seed
     steps = count(order.first_step)
-    blocks = _blocks(corpus, validation, seed, order.cursor)
+    origins: list[Origin] = []  # from the document that the cursor is in, to the last one read
+    blocks = _blocks(corpus, validation, seed, order.cursor, origins)
     for tokens, cursor in _spans(blocks, order.rows * settings.context):
         step = next(steps)
+        windows = windows_of(tokens, settings.context)
         batch = Batch(
             *insert_probes(
-                windows_of(tokens, settings.context),
+                windows,
                 settings.probe_rate,
                 corpus.tokenizer.text_vocab_size,
                 Draws(Purpose.TRAINING_PROBES, seed, step),
             )
         )
-        yield Delivery(step, batch, batch.digest(), cursor)
+        # Each end-of-text among the targets opens the next document.
+        ends = np.count_nonzero(windows[:, 1:] == corpus.tokenizer.end_of_text, axis=1)
+        lasts = ends.cumsum().tolist()
+        by_row = [origins[first : last + 1] for first, last in pairwise([0, *lasts])]
+        del origins[: lasts[-1]]
+        yield Delivery(step, batch, batch.digest(), cursor, by_row)
     raise OutOfData(
         f"the data ran out before step {next(steps)}, with data.passes={settings.passes}; "
         "raise data.passes to go over it again in a new order"
@@ -65,9 +73,10 @@ def training_batches(corpus: Corpus, validation: Validation, order: Order) -> It
 
 
 def _blocks(
-    corpus: Corpus, validation: Validation, seed: int, start: Cursor
+    corpus: Corpus, validation: Validation, seed: int, start: Cursor, origins: list[Origin]
 ) -> Iterator[tuple[Tokens, Cursor]]:
-    """Each block's tokens from the cursor on, and where they begin."""
+    """Each block's tokens from the cursor on, and where they begin. Adds to `origins`."""
+    end_of_text = corpus.tokenizer.end_of_text
     for epoch in range(start.epoch, corpus.settings.passes):
         for block in corpus.blocks(
             Purpose.TRAINING_ORDER,
@@ -77,7 +86,10 @@ def _blocks(
             block=start.block,
             look_ahead=True,
         ):
-            tokens = joined(validation.without(block.documents), corpus.tokenizer.end_of_text)
+            kept = validation.may_train_on(block.documents)
+            tokens = joined(list(compress(block.documents, kept)), end_of_text)
+            behind = np.count_nonzero(tokens[1 : start.token + 1] == end_of_text)
+            origins += list(compress(block.origins, kept))[behind:]
             yield tokens[start.token :], Cursor(epoch, block.shelf, block.number, start.token)
             start = Cursor()
         start = Cursor()

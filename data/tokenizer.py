@@ -2,6 +2,8 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,24 @@ class Tokenizer(ABC):
     def encode(self, texts: list[str]) -> list[Tokens]:
         """Each text's ids. The name of a special token is encoded as the text that it is."""
 
+    @abstractmethod
+    def _decode(self, ids: list[int]) -> bytes: ...
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """With end-of-text and probes shown by name."""
+        names = {self.text_vocab_size + index: name for index, name in enumerate(PROBES)}
+        names[self.end_of_text] = "endoftext"
+        return "".join(
+            "".join(f"<|{names[each]}|>" for each in run)
+            if is_named
+            else self._decode(list(run)).decode(errors="replace")
+            for is_named, run in groupby(map(int, ids), names.__contains__)
+        )
+
+    def byte_count(self, ids: Tokens) -> int:
+        """The length in UTF-8 of the text that these ids stand for."""
+        return len(self._decode(ids[ids != self.end_of_text].tolist()))
+
     @property
     def vocab_size(self) -> int:
         return -(-(self.text_vocab_size + len(PROBES)) // _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
@@ -50,6 +70,9 @@ class ByteTokenizer(Tokenizer):
 
     def encode(self, texts: list[str]) -> list[Tokens]:
         return [np.frombuffer(text.encode(), np.uint8).astype(self.dtype) for text in texts]
+
+    def _decode(self, ids: list[int]) -> bytes:
+        return bytes(ids)
 
 
 class TrainedTokenizer(Tokenizer):
@@ -87,6 +110,9 @@ class TrainedTokenizer(Tokenizer):
             return [np.from_dlpack(each.ids_dlpack).astype(self.dtype) for each in encodings]
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(each.ids, self.dtype) for each in encodings]
+
+    def _decode(self, ids: list[int]) -> bytes:
+        return self._backend.decode(ids, skip_special_tokens=False).encode()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TrainedTokenizer, (self.definition, self._backend.id_to_token(self.end_of_text))

@@ -26,6 +26,7 @@ from .optimizers import make_optimizer
 from .ranks import Ranks
 from .run_folder import RunFolder
 from .settings import Job
+from .spikes import SpikeWatch
 from .start import Start, check_budget, find_start, is_finished, start_reading
 from .step import Split, StepLoss
 from .tenancy import Tenancy
@@ -65,34 +66,35 @@ def _assemble(asked: Job, ranks: Ranks, launched: float) -> Trainer:
     # Whatever may be None below is held by the lead alone.
     tenancy, start = ranks.on_lead(lambda: _look(asked)) or (None, None)
     reader = start_reading(start) if start else None
-    job, step, vocab_size, first_probe_id = ranks.ask(
-        start, lambda at: (at.job, at.step, at.tokenizer.vocab_size, at.tokenizer.text_vocab_size)
-    )
+    job, step, tokenizer = ranks.ask(start, lambda at: (at.job, at.step, at.tokenizer))
+    spikes = ranks.ask(start, lambda at: SpikeWatch(at.rows, job.diagnostics.spike_dumps))
     validation, survey = ranks.ask(reader, Reader.held_out)
     if survey:
         ranks.ask(start, partial(check_budget, survey=survey))
-
-    model = outline(job.model, vocab_size)
-    _fill(model, _starting_parameters(start, survey) if start else None, ranks)
-    step_loss = make_step_loss(model, job, ranks)
-    engine = make_engine(step_loss, job)
-    if step:
-        engine.load_optimizer(start.checkpoint if start else None, ranks)
-
-    notes = _notes(job, step_loss, ranks, validation, survey)
+    engine = engine_at(start, survey, ranks)
+    notes = _notes(job, engine.step_loss, ranks, validation, survey)
 
     def open_run() -> Lead:
         assert start and tenancy and reader
-        lead = Lead(start, tenancy, reader, notes)
+        lead = Lead(start, tenancy, reader, spikes, notes)
         _announce(start, notes)
         return lead
 
     lead = ranks.on_lead(open_run)
-    validator = Validator(validation, first_probe_id, step_loss, ranks)
+    validator = Validator(validation, tokenizer, engine.step_loss)
     control = Control(job.run, launched, ranks, lead)
-    peak = hardware.peak_flops(notes["device"])
-    peak_speed = peak and peak * ranks.count / notes["flops_per_token"]
-    return Trainer(job, step, ranks, lead, engine, validator, control, peak_speed)
+    return Trainer(job, step, engine, validator, spikes, control, lead)
+
+
+def engine_at(start: Start | None, survey: Survey | None, ranks: Ranks) -> Engine:
+    """On every rank, the model and the optimizer as they are at the lead's start."""
+    job, step, vocab_size = ranks.ask(start, lambda at: (at.job, at.step, at.tokenizer.vocab_size))
+    model = outline(job.model, vocab_size)
+    _fill(model, _starting_parameters(start, survey) if start else None, ranks)
+    engine = make_engine(make_step_loss(model, job, ranks), job, ranks)
+    if step:
+        engine.load_optimizer(start.checkpoint if start else None)
+    return engine
 
 
 def _starting_parameters(start: Start, survey: Survey | None) -> Mapping[str, Tensor]:
@@ -158,8 +160,8 @@ def make_step_loss(model: LanguageModel, job: Job, ranks: Ranks) -> StepLoss:
     return StepLoss(model, split, dtype, compiled if job.train.compile else eager)
 
 
-def make_engine(step_loss: StepLoss, job: Job) -> Engine:
+def make_engine(step_loss: StepLoss, job: Job, ranks: Ranks) -> Engine:
     optimizer = make_optimizer(step_loss.model, job.optimizer)
     if job.engine.name == "deepspeed":
-        return ZeroEngine(step_loss, optimizer, job.train.clip, job.engine.zero_stage)
-    return DDPEngine(step_loss, optimizer, job.train.clip)
+        return ZeroEngine(step_loss, optimizer, job.train.clip, ranks, job.engine.zero_stage)
+    return DDPEngine(step_loss, optimizer, job.train.clip, ranks)

@@ -11,32 +11,35 @@ from torch import Tensor, nn
 
 from .engine import Engine
 from .optimizers import fill_state
+from .ranks import Ranks
 from .step import StepLoss
 
 
 class DDPEngine(Engine):
-    def __init__(self, step_loss: StepLoss, optimizer: torch.optim.Optimizer, clip: float) -> None:
-        super().__init__(step_loss.model, optimizer)
+    def __init__(
+        self, step_loss: StepLoss, optimizer: torch.optim.Optimizer, clip: float, ranks: Ranks
+    ) -> None:
+        super().__init__(step_loss, optimizer, clip, ranks)
         fill_state(optimizer)
-        self._step_loss, self._clip = step_loss, clip
         parameters = list(self.model.parameters())
         self._flat = parameters[0].new_zeros(self.model.parameter_count())
         self._gradients = self._flat.split([parameter.numel() for parameter in parameters])
         for parameter, gradient in zip(parameters, self._gradients, strict=True):
             parameter.grad = gradient.view_as(parameter)
 
-    def _update(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        loss = self._step_loss(inputs, targets)
+    def _backward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        loss = self.step_loss(inputs, targets)
         self._flat.zero_()
-        (loss / dist.get_world_size()).backward()
+        (loss / self.ranks.count).backward()
         dist.all_reduce(self._flat)
-        norm = nn.utils.get_total_norm(self._gradients)
-        # Fused AdamW reads these two, which exist for GradScaler: it divides the gradients by the
-        # first, and does nothing if the second is set. So neither costs a pass or a host wait.
-        self.optimizer.grad_scale = ((norm + 1e-6) / self._clip).clamp(min=1)  # type: ignore[attr-defined]
-        self.optimizer.found_inf = (~norm.isfinite()).float()  # type: ignore[attr-defined]
+        return loss, nn.utils.get_total_norm(self._gradients)
+
+    def _step(self) -> None:
         self.optimizer.step()
-        return loss, norm
+
+    def gradient_of(self, parameter: nn.Parameter) -> Tensor:
+        assert parameter.grad is not None
+        return parameter.grad
 
     def _get_state(self, parameter: nn.Parameter, key: str) -> Tensor:
         return self.optimizer.state[parameter][key]

@@ -1,25 +1,50 @@
 """What the loop needs of an engine."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from ..checkpoints.store import OPTIMIZER_FILE, WEIGHTS_FILE, Checkpoint
-from ..model import LanguageModel
 from .optimizers import STATE_KEYS
 from .ranks import Ranks
+from .step import StepLoss
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """What a backward pass found. It is the same on every rank."""
+
+    loss: float
+    norm: float  # before clipping
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.norm)
 
 
 class Engine(ABC):
     """Averages gradients, clips them and updates. Every rank must make every call."""
 
-    def __init__(self, model: LanguageModel, optimizer: torch.optim.Optimizer) -> None:
-        self.model, self.optimizer = model, optimizer
+    def __init__(
+        self, step_loss: StepLoss, optimizer: torch.optim.Optimizer, clip: float, ranks: Ranks
+    ) -> None:
+        self.step_loss, self.model, self.ranks = step_loss, step_loss.model, ranks
+        self.optimizer, self._clip = optimizer, clip
 
     @abstractmethod
-    def _update(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]: ...
+    def _backward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """This rank's loss, and the norm of the averaged gradient."""
+
+    @abstractmethod
+    def _step(self) -> None: ...
+
+    @abstractmethod
+    def gradient_of(self, parameter: nn.Parameter) -> Tensor:
+        """Whole, averaged and not clipped. Only between `backward` and `update`."""
 
     @abstractmethod
     def _get_state(self, parameter: nn.Parameter, key: str) -> Tensor: ...
@@ -33,29 +58,40 @@ class Engine(ABC):
     def close(self) -> None:  # noqa: B027
         """Let go of what the engine holds of the process group."""
 
-    def step(self, inputs: Tensor, targets: Tensor, lr: float) -> tuple[Tensor, Tensor]:
-        """This rank's loss, and the gradient's norm before clipping.
+    def backward(self, batch: Tensor) -> Gradient:
+        """From the global batch: inputs and targets, (2, rows, context)."""
+        loss, norm = torch.stack(self._backward(*batch)).tolist()  # the step's one wait
+        ranks = self.ranks
+        return Gradient(*ranks.reduce([loss / ranks.count, norm if ranks.is_lead else 0]))
 
-        Where that norm is not finite, the optimizer has left the weights and its state alone.
-        """
+    def update(self, gradient: Gradient, lr: float) -> None:
+        """If the gradient is not finite, drop it and change nothing."""
         for group in self.optimizer.param_groups:
             group["lr"] = lr
-        loss, norm = self._update(inputs, targets)
-        for parameter in self.model.project():
-            self._adopt(parameter)
-        return loss.detach(), norm
+        # Fused AdamW reads two attributes that exist for GradScaler. It divides the gradients by
+        # the first, so clipping costs no pass of its own, and does nothing if the second is set.
+        excess = max(1, (gradient.norm + 1e-6) / self._clip) if gradient.is_finite else 1
+        for name, value in (("grad_scale", excess), ("found_inf", not gradient.is_finite)):
+            setattr(self.optimizer, name, torch.full((), float(value), device=self.ranks.device))
+        self._step()
+        if gradient.is_finite:
+            for parameter in self.model.project():
+                self._adopt(parameter)
 
     def state(self) -> Iterator[tuple[str, str, Tensor]]:
-        """(file, name, whole tensor), one at a time so that ZeRO never holds them all."""
+        """(file, name, whole tensor), one at a time so that ZeRO never holds them all.
+
+        Every rank must go through them, and only the lead's hold the values.
+        """
         for name, parameter in self.model.named_parameters():
             yield WEIGHTS_FILE, name, parameter.detach()
             for key in STATE_KEYS:
                 yield OPTIMIZER_FILE, f"{name}.{key}", self._get_state(parameter, key)
 
-    def load_optimizer(self, checkpoint: Checkpoint | None, ranks: Ranks) -> None:
+    def load_optimizer(self, checkpoint: Checkpoint | None) -> None:
         """From the lead's checkpoint, one tensor at a time."""
         for name, parameter in self.model.named_parameters():
             for key in STATE_KEYS:
                 stored = checkpoint.tensors[OPTIMIZER_FILE][f"{name}.{key}"] if checkpoint else None
                 shape = () if key == "step" else parameter.shape
-                self._set_state(parameter, key, ranks.spread(stored, shape, parameter.dtype))
+                self._set_state(parameter, key, self.ranks.spread(stored, shape, parameter.dtype))

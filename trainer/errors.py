@@ -16,6 +16,14 @@ class RunFailed(Exception):
     """Training cannot go on, through no mistake in the job."""
 
 
+class Reported(Exception):
+    """A child process ended with this exit code, and has said why."""
+
+    def __init__(self, code: int) -> None:
+        super().__init__(code)
+        self.code = code
+
+
 _EXIT_CODES = {JobError: 2, DataError: 2, CheckpointError: 2, RunFailed: 1, Outage: 75}
 EXPLAINED = tuple(_EXIT_CODES)
 

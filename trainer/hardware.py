@@ -17,6 +17,10 @@ _OTHER_VARIANTS = ("NVL", "Laptop", "4090 D", "MIG")
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
 def ranks_on_host() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 

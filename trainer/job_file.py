@@ -1,6 +1,5 @@
 """From a YAML file, its parents and `key=value` overrides to a `Job`."""
 
-import dataclasses
 import difflib
 import io
 import reprlib
@@ -24,9 +23,12 @@ MAX_FILE_BYTES = 2**16
 # `launcher` is torchrun's entry point, and `recorded` holds a run's notes on itself.
 _NOT_SETTINGS = ("extends", "launcher", "recorded")
 _SECTIONS = {
-    section: typing.get_type_hints(field.annotation)
+    section: {
+        key: hint
+        for variant in typing.get_args(field.annotation) or [field.annotation]
+        for key, hint in typing.get_type_hints(variant).items()
+    }
     for section, field in Job.model_fields.items()
-    if dataclasses.is_dataclass(field.annotation)
 }
 _TYPES = {f"{name}.{key}": hint for name, keys in _SECTIONS.items() for key, hint in keys.items()}
 
@@ -34,7 +36,7 @@ _TYPES = {f"{name}.{key}": hint for name, keys in _SECTIONS.items() for key, hin
 def load_job(name: str, overrides: Sequence[str] = ()) -> Job:
     """`name` is a file, a shipped job or a run. Later wins: defaults, parent, file, overrides."""
     if (flat := _of_run(name.removesuffix(f"/{JOB_FILE}"))) is None:
-        path = _find(name, Path())
+        path = find_file(name, Path())
         flat = {"run.dir": f"runs/{path.stem}"} | _read(path, ())
     return job_from(flat | parse_overrides(overrides))
 
@@ -54,7 +56,7 @@ def _of_run(url: str) -> dict[str, Any] | None:
 def job_from(flat: dict[str, Any]) -> Job:
     """From settings by their dotted keys."""
     sections: dict[str, dict[str, Any]] = {section: {} for section in _SECTIONS}
-    for key, value in flat.items():
+    for key, value in ({"model.kind": "slotstack"} | flat).items():
         section, _, field = key.partition(".")
         sections[section][field] = value
     try:
@@ -72,7 +74,7 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
         key = _known(key.strip(), "the command line")
         # Text is taken as typed: to YAML, `*.jsonl` is an alias and `1.10` is a number.
         is_text = _TYPES[key] is str or (str in typing.get_args(_TYPES[key]) and text != "null")
-        flat[key] = _scalar(key, text if is_text else _parse(text, key))
+        flat[key] = _shaped(key, text if is_text else _parse(text, key))
     return flat
 
 
@@ -83,30 +85,33 @@ def dump_yaml(content: dict[str, Any]) -> bytes:
     return out.getvalue()
 
 
-def _find(name: str, beside: Path) -> Path:
-    shipped = Path(str(files("slotstack.jobs")))
+def find_file(name: str, beside: Path, shelf: str = "", but: Path | None = None) -> Path:
+    """A YAML file of the user's, or else a shipped one, which may have `but`'s name."""
+    shipped = Path(str(files("slotstack.jobs")), shelf)
     path = beside / Path(name).expanduser()
     for candidate in (path, Path(f"{path}.yaml"), shipped / name, shipped / f"{name}.yaml"):
-        if candidate.is_file():
+        if candidate.is_file() and not (but and candidate.samefile(but)):
             return candidate
     names = ", ".join(sorted(each.stem for each in shipped.glob("*.yaml")))
-    raise JobError(f"there is no job file {path}, and the shipped jobs are: {names}")
+    raise JobError(f"there is no file {path}, and the shipped {shelf or 'jobs'} are: {names}")
+
+
+def read_yaml(path: Path) -> Any:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise JobError(f"{path} is over {MAX_FILE_BYTES:,} bytes, too large for a file of settings")
+    return _parse(path.read_bytes(), str(path))
 
 
 def _read(path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
     if path.resolve() in children:
         raise JobError(f"{path} extends itself")
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise JobError(f"{path} is over {MAX_FILE_BYTES:,} bytes, too large for a job file")
-    content = _parse(path.read_bytes(), str(path))
+    content = read_yaml(path)
     flat = _flatten(content, str(path))
     if (parent := content.get("extends")) is None:
         return flat
     if not isinstance(parent, str):
         raise JobError(f"{path}: extends takes the name of one job")
-    found = _find(parent, path.parent)
-    if found.resolve() == path.resolve():  # a user's tiny.yaml may extend the shipped one
-        found = _find(parent, Path(str(files("slotstack.jobs"))))
+    found = find_file(parent, path.parent, but=path)
     return _read(found, (*children, path.resolve())) | flat
 
 
@@ -122,7 +127,7 @@ def _flatten(content: Any, where: str) -> dict[str, Any]:
         for key, value in entries.items():
             if key in flat:
                 raise JobError(f"{where} sets {key} twice")
-            flat[_known(str(key), where)] = _scalar(key, value)
+            flat[key] = _shaped(_known(str(key), where), value)
     return flat
 
 
@@ -151,20 +156,29 @@ def _known(key: str, where: str) -> str:
     raise JobError(f"{where}: there is no key {key}; did you mean {nearest}?")
 
 
-def _scalar(key: str, value: Any) -> Any:
-    if isinstance(value, dict | list) or (isinstance(value, bool) and _TYPES[key] is not bool):
-        raise JobError(f"{key} cannot be {reprlib.repr(value)}")
-    return value
+def _shaped(key: str, value: Any) -> Any:
+    is_list = typing.get_origin(_TYPES[key]) is tuple
+    items = value if is_list and isinstance(value, list) else [value]
+    for item in items:
+        if isinstance(item, dict | list) or (isinstance(item, bool) and _TYPES[key] is not bool):
+            raise JobError(f"{key} cannot be {reprlib.repr(value)}")
+    return items if is_list else value
 
 
 def _explain(error: ValidationError) -> str:
     problems: dict[str, list[Any]] = {}
     for problem in error.errors():
-        problems.setdefault(".".join(map(str, problem["loc"][:2])), []).append(problem)
+        path = [str(part) for part in problem["loc"]]
+        named = [part for part in path[1:] if f"{path[0]}.{part}" in _TYPES]
+        problems.setdefault(".".join(path[:1] + named[:1]), []).append(problem)
     lines = []
     for key, (first, *others) in problems.items():
         if first["type"] == "value_error":
             lines.append(f"{key}{'.' if key else ''}{first['ctx']['error']}")
+        elif first["type"] == "union_tag_invalid":
+            lines.append(f"{key}.kind should be one of {first['ctx']['expected_tags']}")
+        elif first["type"] == "unexpected_keyword_argument":
+            lines.append(f"{key} is not a setting of a {first['loc'][1]}")
         elif first["type"] == "missing":
             lines.append(f"{key} must be set")
         else:

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
@@ -21,18 +21,28 @@ def main() -> None:
 
 def run_rank(job_name: str, overrides: Sequence[str]) -> NoReturn:
     launched = time.monotonic()
-    from .assembly import train
-    from .job_file import load_job
-    from .progress import log_to_console, say
-    from .ranks import Ranks
 
-    log_to_console()
-    code = 0
-    try:
+    def work() -> None:
+        from .assembly import train
+        from .job_file import load_job
+        from .ranks import Ranks
+
         job = load_job(job_name, overrides)
         ranks = Ranks()
         train(job, ranks, launched)
         ranks.close()
+
+    as_rank(work)
+
+
+def as_rank(work: Callable[[], None]) -> NoReturn:
+    """Be one rank's whole process: do the work, tell of any error, and exit."""
+    from .progress import log_to_console, say
+
+    log_to_console()
+    code = 0
+    try:
+        work()
     except EXPLAINED as error:
         # Every rank has this error. The others leave quietly and with 0, as a failure would make
         # torchrun kill the one that speaks.

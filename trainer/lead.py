@@ -7,14 +7,18 @@ from dataclasses import asdict
 from typing import Any
 
 from ..checkpoints.manifest import Manifest
-from ..data.cache import cache_folder
 from ..data.errors import DataError, Outage
 from ..data.reader import Reader
 from ..data.stream import Delivery
+from .diagnostics import Dump
+from .dumps import DIAGNOSTICS, SPIKES, DumpWriter
+from .engine import Gradient
 from .errors import RunFailed, storage_errors
-from .metrics import MetricsLog, Row
+from .hardware import peak_flops
+from .metrics import MetricsLog, Row, finite
 from .progress import Progress
 from .saver import Saver, State
+from .spikes import SpikeWatch, worst_sequences
 from .start import Start
 from .status import Status
 from .tenancy import Tenancy
@@ -24,11 +28,13 @@ log = logging.getLogger(__name__)
 
 
 class Lead:
-    def __init__(self, start: Start, tenancy: Tenancy, reader: Reader, notes: Row) -> None:
+    def __init__(
+        self, start: Start, tenancy: Tenancy, reader: Reader, spikes: SpikeWatch, notes: Row
+    ) -> None:
         """Takes the run folder. Up to here, a launch has written nothing."""
         job, folder, saved = start.job, start.folder, start.step or None
         self.job, self.folder, self.tokenizer = job, folder, start.tokenizer
-        self.tenancy, self._reader = tenancy, reader
+        self.tenancy, self._reader, self._spikes = tenancy, reader, spikes
         self.trouble: Exception | None = None  # what ends the run once it has saved
         self._source_fingerprint = start.source.record.fingerprint
         self._cursor = start.order.cursor
@@ -39,17 +45,22 @@ class Lead:
             notes = {"wandb_id": uuid.uuid4().hex[:16]} | (folder.notes() if saved else {}) | notes
             folder.describe(job, start.source.record, self.tokenizer, notes)
             self.metrics = MetricsLog(folder, start.rows)
+        self._dumps = DumpWriter(folder)
+        for kind in (DIAGNOSTICS, SPIKES):  # later ones are of steps that will be run again
+            self._dumps.keep_only(kind, range(start.step + 1))
         tenancy.start_beating(self.metrics.publish)
         self.saver = Saver(
             folder.checkpoints,
             job.checkpoint,
             saved,
-            before_writing=self.metrics.publish,  # no checkpoint is ahead of the metrics
+            before_writing=self._publish,  # no checkpoint is ahead of the record
             on_saved=lambda step: tenancy.update(last_checkpoint=step),
         )
         self._update_status({key: value for row in start.rows for key, value in row.items()})
-        self._wandb = WandbMirror(job, notes["wandb_id"], folder.local or cache_folder("wandb"))
+        self._wandb = WandbMirror(job, notes["wandb_id"], folder)
         self._progress = Progress(start.step, job.train.steps, job.train.batch_tokens)
+        peak = peak_flops(notes["device"])
+        self._peak_tokens_per_s = peak and peak * notes["ranks"] / notes["flops_per_token"]
         self._clock = time.monotonic()
 
     def peek(self, timeout: float) -> Delivery | None:
@@ -63,32 +74,60 @@ class Lead:
                 self.trouble = RunFailed(str(error))
         return self._delivery
 
-    def record_step(self, row: Row) -> None:
+    def record_step(self, values: Row, seconds: float, waited: float) -> None:
         assert self._delivery
         delivery, self._delivery = self._delivery, None
         self._cursor = delivery.cursor_after
+        step, batch_tokens, now = delivery.step, self.job.train.batch_tokens, time.monotonic()
         before = self.metrics.rows[-1] if self.metrics.rows else {}
-        batch_tokens, now = self.job.train.batch_tokens, time.monotonic()
-        self.metrics.append(
-            row
-            | {
-                "tokens": before.get("tokens", (delivery.step - 1) * batch_tokens) + batch_tokens,
-                "elapsed_s": round(before.get("elapsed_s", 0) + now - self._clock, 3),
-                "batch_hash": delivery.batch_hash,
-            }
-        )
+        row = {"step": step, **values, "batch_hash": delivery.batch_hash}
+        row["tokens"] = before.get("tokens", (step - 1) * batch_tokens) + batch_tokens
+        row["elapsed_s"] = round(before.get("elapsed_s", 0) + now - self._clock, 3)
         self._clock = now
-        row = self.metrics.rows[-1]
-        self._wandb.log(row.copy())
+        if "loss" in values:  # a batch that the job passes over has no speed
+            row |= {
+                "tokens_per_s": round(batch_tokens / seconds, 1),
+                "data_wait_s": round(waited, 4),
+            }
+            if self._peak_tokens_per_s:
+                row["mfu"] = round(batch_tokens / seconds / self._peak_tokens_per_s, 4)
+        self.metrics.append(row)
+        self._wandb.log(row)
         self._progress.show_step(row)
-        self._update_status(row, seconds_left=self._progress.seconds_left(row["step"]))
+        self._update_status(finite(row), seconds_left=self._progress.seconds_left(step))
 
-    def record_validation(self, step: int, values: Row) -> None:
+    def record_validation(self, step: int, values: Row, by_document: Row) -> None:
+        self._dumps.write_validation({"step": step} | by_document)
         if self.metrics.rows:
             self.metrics.amend(values)
             self._update_status(self.metrics.rows[-1])
         self._wandb.log({"step": step} | values)
         self._progress.show_validation({"step": step} | values)
+
+    def record_diagnostics(self, dump: Dump) -> None:
+        self._dumps.write(DIAGNOSTICS, dump)
+        self._wandb.log_diagnostics(dump)
+
+    def record_spike(self, step: int, gradient: Gradient, measured: Dump | None) -> None:
+        """Before the step is recorded. `measured` is None if larger spikes have all the dumps."""
+        assert self._delivery
+        usual = self._spikes.usual_norm
+        if gradient.is_finite:
+            text = f"step {step}: a gradient spike, {gradient.norm:.3g} against a usual {usual:.3g}"
+        else:
+            text = f"step {step} was skipped: its loss or gradient is not finite"
+        log.warning("%s", text)
+        self._wandb.alert("Gradient spike", text)
+        if measured:
+            worst = worst_sequences(measured["sequence_losses"], self._delivery, self.tokenizer)
+            dump = {"step": step, "usual_norm": usual, **measured, "worst_sequences": worst}
+            self._dumps.write(SPIKES, dump)
+            self._dumps.keep_only(SPIKES, set(self._spikes.kept))
+            self._wandb.log_spike(dump)
+
+    def _publish(self) -> None:
+        self._dumps.flush()
+        self.metrics.publish()
 
     def _update_status(self, row: Row, **values: Any) -> None:
         shown = ("step", "loss", "val_loss", "tokens_per_s")
@@ -109,7 +148,7 @@ class Lead:
             tokenizer_fingerprint=self.tokenizer.fingerprint,
             permanent=job.is_milestone(step),
         )
-        self.saver.save(manifest, state)
+        self.saver.save(manifest, state, replay_step=self._spikes.worst_step)
 
     def abandon(self, error: Exception) -> None:
         """After a crash, as when another rank has died. A save in flight may still land."""
@@ -122,20 +161,21 @@ class Lead:
         self._reader.close()
         self._progress.close()
         error, saved = self.trouble, self.saver.saved_step
-        if failure := self.saver.failure or self.saver.attempt(self.metrics.publish, "storage"):
+        if failure := self.saver.failure or self.saver.attempt(self._publish, "storage"):
             kind = Outage if isinstance(failure, Outage) else RunFailed
             error = kind(f"could not save step {step}: {failure}")
         if error:
             where = f"from step {saved}" if saved else "from the start"
             error = type(error)(f"{error}. The run can be resumed {where}")
             state, message = ("stopped" if isinstance(error, Outage) else "failed"), str(error)
+            self._wandb.alert("The run has ended early", message)
         elif step < self.job.train.steps or self.lacks_validation():
             state = "stopped"
             message = f"stopped at step {step} ({stop_reason}); run the same command to resume"
         else:
             state, message = "done", f"done: {step} steps, in {self.folder.url}"
         self.tenancy.release(state=state, message=message, seconds_left=None)
-        self._wandb.close(seconds=5 if stop_reason == "signal" else 60)
+        self._wandb.close(seconds=5 if stop_reason == "signal" else 30)
         if error:
             raise error
         log.info("%s", message)

@@ -1,23 +1,22 @@
 """The training loop. Every rank runs all of it."""
 
-import logging
 import math
 import time
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .control import POLL_SECONDS, Control, Stop
+from .diagnostics import Diagnostics
 from .engine import Engine
 from .errors import RunFailed
 from .lead import Lead
-from .ranks import Ranks
+from .metrics import Row
 from .settings import Job
-from .validation import Validator
+from .spikes import SpikeWatch, measure_spike
+from .validation import Validator, as_tensor
 
-log = logging.getLogger(__name__)
-
+DIVERGED = "the loss or gradient was not finite"
 _MOST_SKIPS_IN_A_ROW = 5
 
 
@@ -26,16 +25,15 @@ class Trainer:
         self,
         job: Job,
         step: int,
-        ranks: Ranks,
-        lead: Lead | None,
         engine: Engine,
         validator: Validator,
+        spikes: SpikeWatch,
         control: Control,
-        peak_tokens_per_s: float | None,
+        lead: Lead | None,
     ) -> None:
-        self._job, self._ranks, self._lead = job, ranks, lead
-        self._engine, self._validator, self._control = engine, validator, control
-        self._peak_tokens_per_s = peak_tokens_per_s
+        self._job, self._engine, self._ranks = job, engine, engine.ranks
+        self._validator, self._spikes, self._control, self._lead = validator, spikes, control, lead
+        self._diagnostics = Diagnostics(engine, validator, job.diagnostics.sequences)
         self._step = self._saved_step = step
         self._skips_in_a_row = 0
 
@@ -46,79 +44,79 @@ class Trainer:
             if self._lead:
                 self._lead.abandon(error)
             raise
-        self._finish()
+        self._control.close()
+        self._engine.close()
+        reason = self._control.stop.name.lower().replace("_", " ")
+        self._ranks.ask(self._lead, lambda lead: lead.close(self._step, reason))
 
     def _run(self) -> None:
-        job, control = self._job, self._control
-        if self._validation_is_due() and self._ranks.ask(self._lead, Lead.lacks_validation):
+        job, control, lead = self._job, self._control, self._lead
+        if job.validates_at(self._step) and self._ranks.ask(lead, Lead.lacks_validation):
             self._validate()  # the last launch was stopped in the middle of it
-        while self._step < job.train.steps and self._train_step():
-            if self._validation_is_due():
+        while self._step < job.train.steps:
+            began = time.perf_counter()
+            if (batch := self._next_batch()) is None:
+                break
+            waited = time.perf_counter() - began
+            self._step = step = self._step + 1
+            row = {"skipped": True} if step in job.train.skip_steps else self._train_on(batch)
+            if lead:
+                lead.record_step(row, time.perf_counter() - began, waited)
+            if job.dumps_at(step):
+                dump = self._diagnostics.dump(step, keep_alive=control.agree)
+                if lead:
+                    lead.record_diagnostics(dump)
+            if job.validates_at(step):
                 self._validate()
-            step = self._step
-            if (
-                control.save_is_due
-                or step % job.checkpoint.every_steps == 0
-                or job.is_milestone(step)
-            ):
+            if control.save_is_due or job.saves_at(step):
                 self._save()
         self._save()
         self._wait_for_saver()
 
-    def _train_step(self) -> bool:
-        """False if the run is to stop instead."""
-        began = time.perf_counter()
-        if (batch := self._next_batch()) is None:
-            return False
-        waited = time.perf_counter() - began
-        self._step += 1
-        lr = self._job.lr_schedule.lr(self._step)
-        my_loss, norm_tensor = self._engine.step(batch[0], batch[1], lr)
-        loss = self._ranks.reduce([my_loss.item()])[0] / self._ranks.count
-        norm = norm_tensor.item()
-        speed = self._job.train.batch_tokens / (time.perf_counter() - began)
-        row = {"step": self._step, "loss": loss, "lr": lr, "grad_norm": norm}
-        row |= {"tokens_per_s": round(speed, 1), "data_wait_s": round(waited, 4)}
-        if self._peak_tokens_per_s:
-            row["mfu"] = round(speed / self._peak_tokens_per_s, 4)
-        self._skips_in_a_row = 0 if math.isfinite(norm) else self._skips_in_a_row + 1
-        if self._lead:
-            self._lead.record_step(row | ({"skipped": True} if self._skips_in_a_row else {}))
-            if self._skips_in_a_row:
-                log.warning("step %d was skipped: its gradient is not finite", self._step)
-            if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW:
-                self._lead.trouble = RunFailed(
-                    f"the gradient was not finite {self._skips_in_a_row} steps in a row; "
-                    "`slotstack branch` can go on with a lower optimizer.lr"
-                )
-        return True
-
     def _next_batch(self) -> Tensor | None:
-        """Inputs and targets, (2, rows, context), on every rank."""
-        control, lead = self._control, self._lead
-        if self._step >= (self._job.run.stop_at_step or math.inf):
+        """Inputs and targets, (2, rows, context), on every rank. None if the run is to stop."""
+        job, control, lead = self._job, self._control, self._lead
+        if self._step >= (job.run.stop_at_step or math.inf):
             control.stop = max(control.stop, Stop.STEP_LIMIT)
         while not control.stop:
             delivery = lead.peek(POLL_SECONDS) if lead else None
             if control.agree(delivery is not None) and not control.stop:
-                rows = delivery and np.stack([delivery.batch.inputs, delivery.batch.targets])
-                return self._ranks.spread(
-                    None if rows is None else torch.from_numpy(rows),
-                    (2, self._job.batch_rows, self._job.data.context),
-                    torch.int32,
-                )
+                batch = as_tensor(delivery.batch) if delivery else None
+                return self._ranks.spread(batch, (2, job.batch_rows, job.data.context), torch.int32)
             if control.save_is_due:  # the data may be a long time coming
                 self._save()
         return None
 
-    def _validation_is_due(self) -> bool:
-        job, step = self._job, self._step
-        return step > 0 and (step % job.validation.every_steps == 0 or step == job.train.steps)
+    def _train_on(self, batch: Tensor) -> Row:
+        job, step, engine, spikes = self._job, self._step, self._engine, self._spikes
+        gradient, lr = engine.backward(batch), job.lr_schedule.lr(step)
+        row: Row = {"loss": gradient.loss, "lr": lr, "grad_norm": gradient.norm}
+        if spikes.is_spike(step, gradient):
+            row["spike"] = True
+            dump = measure_spike(engine, batch, gradient) if step in spikes.kept else None
+            if self._lead:
+                self._lead.record_spike(step, gradient, dump)
+        if job.dumps_at(step):
+            self._diagnostics.before_update()
+        engine.update(gradient, lr)
+        if gradient.is_finite:
+            self._skips_in_a_row = 0
+            return row
+        self._skips_in_a_row += 1
+        is_hopeless = self._skips_in_a_row >= (
+            2 if step == job.train.steps else _MOST_SKIPS_IN_A_ROW
+        )
+        if self._lead and is_hopeless:
+            self._lead.trouble = RunFailed(
+                f"{DIVERGED} {self._skips_in_a_row} steps in a row; "
+                "`slotstack branch` can skip batches or lower optimizer.lr"
+            )
+        return row | {"skipped": True}
 
     def _validate(self) -> None:
-        values = self._validator.measure(self._control.should_stop)
-        if self._lead and values:
-            self._lead.record_validation(self._step, values)
+        measured = self._validator.measure(self._control.should_stop)
+        if self._lead and measured:
+            self._lead.record_validation(self._step, *measured)
 
     def _save(self) -> None:
         # Weights that give no finite gradient must not push the good checkpoints out.
@@ -133,13 +131,7 @@ class Trainer:
                 pass
 
     def _wait_for_saver(self) -> None:
-        saver = self._lead and self._lead.saver
+        saver = self._lead.saver if self._lead else None
         while not self._control.agree(bool(saver and not saver.is_busy)):
             if saver:
                 saver.wait(POLL_SECONDS)
-
-    def _finish(self) -> None:
-        reason = self._control.stop.name.lower().replace("_", " ")
-        self._control.close()
-        self._engine.close()
-        self._ranks.ask(self._lead, lambda lead: lead.close(self._step, reason))

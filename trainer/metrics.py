@@ -23,12 +23,13 @@ def read_rows(folder: Folder) -> list[Row]:
     return rows
 
 
-def finite(row: Row) -> Row:
-    """JSON has no NaN."""
-    return {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value
-        for key, value in row.items()
-    }
+def finite(value: Any) -> Any:
+    """With null for NaN and the infinities, which JSON does not have."""
+    if isinstance(value, dict):
+        return {key: finite(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [finite(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 class MetricsLog:

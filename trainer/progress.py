@@ -1,6 +1,7 @@
 """A progress bar on a terminal, and plain lines elsewhere."""
 
 import logging
+import math
 import statistics
 import sys
 import threading
@@ -37,15 +38,11 @@ def log_to_console() -> None:
     logger.setLevel(logging.INFO)
 
 
-def _number(value: float | None, spec: str = ".4f") -> str:
-    return "nan" if value is None else format(value, spec)
-
-
 class Progress:
     def __init__(self, step: int, steps: int, batch_tokens: int) -> None:
         self._steps, self._batch_tokens = steps, batch_tokens
         self._speeds: deque[float] = deque(maxlen=50)
-        self._last_line = -float("inf")
+        self._last_line = -math.inf
         self._bar = tqdm(
             total=steps,
             initial=step,
@@ -56,13 +53,17 @@ class Progress:
 
     def seconds_left(self, step: int) -> float:
         # The median, so that the step that compiled does not count.
-        return (self._steps - step) * self._batch_tokens / statistics.median_high(self._speeds)
+        speed = statistics.median_high(self._speeds or [math.inf])
+        return (self._steps - step) * self._batch_tokens / speed
 
     def show_step(self, row: Row) -> None:
+        if "loss" not in row:
+            self._bar.update()
+            return
         self._speeds.append(row["tokens_per_s"])
         left = timedelta(seconds=round(self.seconds_left(row["step"])))
         mfu = f"{row['mfu']:.1%}" if "mfu" in row else "unknown"
-        text = f"loss {_number(row['loss'])}  {row['tokens_per_s']:,.0f} tokens/s  MFU {mfu}"
+        text = f"loss {row['loss']:.4f}  {row['tokens_per_s']:,.0f} tokens/s  MFU {mfu}"
         text += f"  {left} left"
         if not self._bar.disable:
             self._bar.set_description_str(text, refresh=False)
@@ -75,7 +76,7 @@ class Progress:
         probes = "  ".join(
             f"{key.split('/')[1]} {value:.0%}" for key, value in row.items() if "/accuracy" in key
         )
-        text = f"step {row['step']}/{self._steps}  val_loss {_number(row['val_loss'])}"
+        text = f"step {row['step']}/{self._steps}  val_loss {row['val_loss']:.4f}"
         say(f"{text}  probes: {probes}" if probes else text)
 
     def close(self) -> None:

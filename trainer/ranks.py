@@ -74,6 +74,11 @@ class Ranks:
         dist.all_reduce(totals, op, group=self._host)
         return totals.tolist()
 
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.count
+        dist.all_gather_object(values, value, group=self._host)
+        return values
+
     def largest(self, *values: int) -> list[int]:
         return [int(value) for value in self.reduce(values, dist.ReduceOp.MAX)]
 

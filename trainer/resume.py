@@ -21,6 +21,7 @@ _FREE = (
     "train.compile",
     "engine.",
     "validation.",
+    "diagnostics.",
     "checkpoint.",
     "wandb.",
 )

@@ -12,6 +12,7 @@ from ..checkpoints.manifest import Manifest
 from ..checkpoints.store import CheckpointStore
 from ..data.sources import SourceRecord
 from ..data.tokenizer import TOKENIZER_FILE, Tokenizer, TrainedTokenizer, load_tokenizer
+from .dumps import VALIDATION_FILE
 from .errors import JobError
 from .job_file import JOB_FILE, dump_yaml
 from .metrics import METRICS_FILE
@@ -51,7 +52,9 @@ class RunFolder(Folder):
     def check_is_ours(self) -> None:
         """Before a fresh start, which replaces these files."""
         names = self.names()
-        in_the_way = {JOB_FILE, METRICS_FILE, SOURCE_FILE, TOKENIZER_FILE} & set(names)
+        in_the_way = {JOB_FILE, METRICS_FILE, SOURCE_FILE, TOKENIZER_FILE, VALIDATION_FILE} & set(
+            names
+        )
         if in_the_way and STATUS_FILE not in names:
             raise JobError(
                 f"run.dir {self.url} is not a run, and its {min(in_the_way)} would be overwritten"

@@ -43,7 +43,7 @@ class Saver:
         waited = time.monotonic() - self._last_save
         return not self.is_busy and waited > 60 * self._settings.every_minutes
 
-    def save(self, manifest: Manifest, state: State) -> None:
+    def save(self, manifest: Manifest, state: State, replay_step: int | None) -> None:
         """The last save must be over, as there is one snapshot."""
         assert not self.is_busy
         for file, name, tensor in state:
@@ -52,7 +52,9 @@ class Saver:
             self._snapshot[file][name].copy_(tensor)
         self._last_save = time.monotonic()
         checkpoint = Checkpoint(manifest, self._snapshot)
-        self._writer = threading.Thread(target=self._write, args=(checkpoint,), daemon=True)
+        self._writer = threading.Thread(
+            target=self._write, args=(checkpoint, replay_step), daemon=True
+        )
         self._writer.start()
 
     def wait(self, seconds: float) -> None:
@@ -67,7 +69,7 @@ class Saver:
             return error
         return None
 
-    def _write(self, checkpoint: Checkpoint) -> None:
+    def _write(self, checkpoint: Checkpoint, replay_step: int | None) -> None:
         step = checkpoint.manifest.step
 
         def write() -> None:
@@ -81,6 +83,6 @@ class Saver:
         self.saved_step = step
         self._on_saved(step)
         try:
-            self._store.prune(step, self._settings.keep)
+            self._store.prune(step, self._settings.keep, replay_step)
         except Exception as error:
             log.warning("could not remove old checkpoints: %s", error)

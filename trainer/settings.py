@@ -40,6 +40,7 @@ class TrainSettings:
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     compile: bool = True
     clip: PositiveFloat = 1.0
+    skip_steps: tuple[PositiveInt, ...] = ()  # their batches are passed over
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,13 @@ class ValidationSettings:
 
 
 @dataclass(frozen=True)
+class DiagnosticsSettings:
+    every_steps: NonNegativeInt = 1000  # 0: never
+    sequences: PositiveInt = 8
+    spike_dumps: NonNegativeInt = 20  # the largest spikes are the ones kept
+
+
+@dataclass(frozen=True)
 class CheckpointSettings:
     every_steps: PositiveInt = 1000
     every_minutes: PositiveFloat = 10
@@ -91,13 +99,14 @@ class Job(BaseModel):
     )
 
     run: RunSettings
-    model: ModelConfig = DeltaConfig()
+    model: ModelConfig = Field(DeltaConfig(), discriminator="kind")
     data: DataSettings
     train: TrainSettings = TrainSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
     schedule: ScheduleSettings = ScheduleSettings()
     engine: EngineSettings = EngineSettings()
     validation: ValidationSettings = ValidationSettings()
+    diagnostics: DiagnosticsSettings = DiagnosticsSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     wandb: WandbSettings = WandbSettings()
 
@@ -154,6 +163,16 @@ class Job(BaseModel):
         """Whether this step is saved and kept for good. The last before decay always is."""
         every = self.checkpoint.milestone_steps
         return step == self.lr_schedule.last_stable_step or bool(every and step % every == 0)
+
+    def saves_at(self, step: int) -> bool:
+        return step % self.checkpoint.every_steps == 0 or self.is_milestone(step)
+
+    def validates_at(self, step: int) -> bool:
+        return step > 0 and (step % self.validation.every_steps == 0 or step == self.train.steps)
+
+    def dumps_at(self, step: int) -> bool:
+        every = self.diagnostics.every_steps
+        return every > 0 and step % every == 0 and step not in self.train.skip_steps
 
     def changed(self, section: str, **values: Any) -> "Job":
         return self.model_copy(update={section: replace(getattr(self, section), **values)})

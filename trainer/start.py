@@ -8,7 +8,7 @@ from ..checkpoints.store import Checkpoint
 from ..data.errors import DataError
 from ..data.held_out import Survey
 from ..data.reader import Reader
-from ..data.sources import Source, find_source
+from ..data.sources import Source, SourceRecord, find_source
 from ..data.stream import Cursor, Order
 from ..data.tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
 from .metrics import Row, read_rows
@@ -58,17 +58,23 @@ def is_finished(job: Job, folder: RunFolder) -> bool:
 
 
 def find_start(job: Job, folder: RunFolder) -> Start:
-    checkpoint = folder.checkpoints.newest()
-    if checkpoint is None:
-        if (status := read_status(folder)) and status.last_checkpoint:
-            raise CheckpointError(
-                f"{folder.url} saved step {status.last_checkpoint} and now has no sound "
-                "checkpoint; restore one, or set another run.dir to start over"
-            )
-        folder.check_is_ours()
-        source = find_source(job.data.source)
-        return Start(job.resolved(), folder, source, load_tokenizer(job.data), None, [], [])
+    if checkpoint := folder.checkpoints.newest():
+        return start_from(job, folder, checkpoint)
+    if (status := read_status(folder)) and status.last_checkpoint:
+        raise CheckpointError(
+            f"{folder.url} saved step {status.last_checkpoint} and now has no sound "
+            "checkpoint; restore one, or set another run.dir to start over"
+        )
+    folder.check_is_ours()
+    return fresh_start(job, folder)
 
+
+def fresh_start(job: Job, folder: RunFolder, known: SourceRecord | None = None) -> Start:
+    source = find_source(job.data.source, known)
+    return Start(job.resolved(), folder, source, load_tokenizer(job.data), None, [], [])
+
+
+def start_from(job: Job, folder: RunFolder, checkpoint: Checkpoint) -> Start:
     manifest = checkpoint.manifest
     job, changes = continuation(job, manifest)
     known = folder.source_record()

@@ -1,53 +1,78 @@
-"""Validation loss on plain text, and each probe's loss and accuracy apart from it."""
+"""Scoring rows of tokens on all ranks, and the validation figures that come of it."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 
 from ..data.held_out import Validation
 from ..data.probes import PROBES
+from ..data.tokenizer import Tokenizer
 from ..data.windows import Batch
-from ..model.loss import IGNORED
-from .ranks import Ranks
 from .step import StepLoss
 
 
-class Validator:
-    def __init__(
-        self, validation: Validation, first_probe_id: int, step_loss: StepLoss, ranks: Ranks
-    ) -> None:
-        self._validation, self._first_probe_id = validation, first_probe_id
-        self._step_loss, self._ranks = step_loss, ranks
+def as_tensor(batch: Batch) -> Tensor:
+    """Inputs and targets, (2, rows, context)."""
+    return torch.stack([torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets)])
 
-    def measure(self, should_stop: Callable[[], bool]) -> dict[str, float] | None:
-        """None if it was cut short. All ranks ask `should_stop` together, before each pass."""
-        metrics = {}
-        if (text := self._totals(self._validation.text, should_stop)) is None:
+
+def score(step: StepLoss, batch: Tensor, should_stop: Callable[[], bool] = bool) -> Tensor | None:
+    """Losses and margins, (2, rows, context), on every rank. None if it was cut short.
+
+    All ranks ask `should_stop` together, before each pass.
+    """
+    weights, mine = step.model.weights(step.dtype), []
+    for inputs, targets in step.split.micro_batches(*batch):
+        if should_stop():
             return None
-        count, loss, _ = text[0]
-        metrics["val_loss"] = loss / count
-        if self._validation.probes:
-            if (probed := self._totals(self._validation.probes, should_stop)) is None:
-                return None
-            for name, (count, loss, hits) in zip(PROBES, probed[1:], strict=True):
-                if count:
-                    metrics[f"probe/{name}/loss"] = loss / count
-                    metrics[f"probe/{name}/accuracy"] = hits / count
-        return metrics
+        mine.append(torch.stack(step.model.scores(weights, inputs, targets, step.jit)))
+    scores = mine[0].new_zeros(batch.shape)
+    share = scores[:, step.split.rank :: step.split.ranks]
+    share.copy_(torch.cat(mine, dim=1)[:, : share.shape[1]])
+    dist.all_reduce(scores)
+    return scores
 
-    def _totals(self, batch: Batch, should_stop: Callable[[], bool]) -> list[list[float]] | None:
-        """[count, summed loss, hits] at text positions, and then at each probe's."""
-        step, device = self._step_loss, self._ranks.device
-        weights = step.model.weights(step.dtype)
-        rows = (torch.from_numpy(each).to(device) for each in (batch.inputs, batch.targets))
-        kinds = torch.arange(1 + len(PROBES), device=device)[:, None]
-        totals = torch.zeros(len(kinds), 3, dtype=torch.float64, device=device)
-        for inputs, targets in step.split.micro_batches(*rows):
-            if should_stop():
-                return None
-            losses, hits = step.model.scores(weights, inputs, targets, step.jit)
-            kind = (inputs.flatten() - self._first_probe_id + 1).clamp(min=0)
-            values = torch.stack([targets != IGNORED, losses, hits], dim=-1).flatten(0, 1)
-            totals += (kind == kinds).double() @ values.double()
-        torch.distributed.all_reduce(totals)
-        return totals.tolist()
+
+class Validator:
+    """Loss on plain text, and each probe's figures apart from it."""
+
+    def __init__(self, validation: Validation, tokenizer: Tokenizer, step_loss: StepLoss) -> None:
+        device = step_loss.model.embedding.device
+        self.text = as_tensor(validation.text).to(device)
+        self._probed = as_tensor(validation.probes).to(device) if validation.probes else None
+        self._end_of_text, self._first_probe_id = tokenizer.end_of_text, tokenizer.text_vocab_size
+        self._step_loss = step_loss
+
+    def measure(
+        self, should_stop: Callable[[], bool]
+    ) -> tuple[dict[str, float], dict[str, Any]] | None:
+        """The metrics, and each document's tokens and summed loss. None if it was cut short."""
+        if (scores := score(self._step_loss, self.text, should_stop)) is None:
+            return None
+        losses = scores[0].flatten().double().cpu()
+        document = (self.text[0].flatten().cpu() == self._end_of_text).cumsum(0) - 1
+        by_document = {
+            "tokens": document.bincount().tolist(),
+            "summed_loss": document.bincount(losses).tolist(),
+        }
+        metrics = {"val_loss": losses.mean().item()}
+        for name, figures in self.probes().items():
+            metrics |= {f"probe/{name}/{key}": value for key, value in figures.items()}
+        return metrics, by_document
+
+    def probes(self) -> dict[str, dict[str, float]]:
+        if self._probed is None or (scores := score(self._step_loss, self._probed)) is None:
+            return {}
+        figures = {}
+        for token, name in enumerate(PROBES, start=self._first_probe_id):
+            losses, margins = scores[:, self._probed[0] == token].double()
+            if len(losses):
+                figures[name] = {
+                    "loss": losses.mean().item(),
+                    "accuracy": (margins > 0).double().mean().item(),
+                    "margin": margins.mean().item(),
+                }
+        return figures

@@ -3,23 +3,39 @@
 import logging
 import os
 import warnings
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from .engine import Engine
 from .optimizers import fill_state
+from .ranks import Ranks
 from .step import StepLoss
 
 _BUCKET_ELEMENTS = 2**26  # DeepSpeed's default takes 2 GB
 
 
+def _span(parameter: Any) -> slice | None:
+    """The part of the flattened parameter whose optimizer state this rank holds."""
+    if parameter._hp_mapping is None:
+        return None
+    address = parameter._hp_mapping.lp_fragment_address
+    return slice(address.start, address.start + address.numel)
+
+
 class ZeroEngine(Engine):
     def __init__(
-        self, step_loss: StepLoss, optimizer: torch.optim.Optimizer, clip: float, stage: int
+        self,
+        step_loss: StepLoss,
+        optimizer: torch.optim.Optimizer,
+        clip: float,
+        ranks: Ranks,
+        stage: int,
     ) -> None:
-        super().__init__(step_loss.model, optimizer)
-        os.environ["DS_ACCELERATOR"] = next(step_loss.parameters()).device.type
+        super().__init__(step_loss, optimizer, clip, ranks)
+        os.environ["DS_ACCELERATOR"] = ranks.device.type
         import deepspeed
 
         deepspeed.utils.logger.setLevel(logging.ERROR)
@@ -30,23 +46,33 @@ class ZeroEngine(Engine):
         self._engine, *_ = deepspeed.initialize(
             model=step_loss,
             optimizer=optimizer,
-            # To DeepSpeed this is float32 with no accumulation: `StepLoss` sees to both.
+            # To DeepSpeed this is float32, with no accumulation and no clipping: those are ours.
             config={
                 "train_micro_batch_size_per_gpu": 1,
-                "gradient_clipping": clip,
+                "gradient_clipping": 0,
                 "timers": {"throughput": {"enabled": False}},
-                "zero_optimization": {"stage": stage, "reduce_bucket_size": _BUCKET_ELEMENTS},
+                "zero_optimization": {
+                    "stage": stage,
+                    "reduce_bucket_size": _BUCKET_ELEMENTS,
+                    "compute_grad_norm": False,
+                },
             },
         )
         # The optimizer's parameters are now this rank's part of each group, flattened.
         fill_state(optimizer)
         self._engine.optimizer._relink_hp_params_optimizer_state()
+        self._spans = {each: ranks.gather(_span(each)) for each in self.model.parameters()}
 
-    def _update(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _backward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         loss = self._engine(inputs, targets)
         self._engine.backward(loss)
+        return loss, self._engine.optimizer.scaled_global_norm()
+
+    def _step(self) -> None:
         self._engine.step()
-        return loss, torch.as_tensor(self._engine.get_global_grad_norm())
+
+    def gradient_of(self, parameter: nn.Parameter) -> Tensor:
+        return self._utils.safe_get_full_grad(parameter)
 
     def _adopt(self, parameter: nn.Parameter) -> None:
         # The next update starts from a master copy, which would not see the change.
@@ -55,7 +81,18 @@ class ZeroEngine(Engine):
     def _get_state(self, parameter: nn.Parameter, key: str) -> Tensor:
         if key == "step":
             return next(iter(self.optimizer.state.values()))["step"]
-        return self._utils.safe_get_full_optimizer_state(parameter, key)
+        # DeepSpeed's own way is to all-reduce the whole tensor, which moves several times as much.
+        whole = parameter.new_empty(parameter.numel())
+        for owner, span in enumerate(self._spans[parameter]):
+            if span and owner == self.ranks.rank:
+                part = parameter._hp_mapping.get_optim_state_fragment(key)  # type: ignore[attr-defined]
+                if self.ranks.is_lead:
+                    whole[span] = part
+                else:
+                    dist.send(part, 0)
+            elif span and self.ranks.is_lead:
+                dist.recv(whole[span], owner)
+        return whole.view_as(parameter)
 
     def _set_state(self, parameter: nn.Parameter, key: str, value: Tensor) -> None:
         if key == "step":

@@ -1,0 +1,115 @@
+"""The periodic dump: what the model does on a few fixed validation sequences, and how it moved."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..model import DeltaLM
+from ..model.base import Weights
+from ..model.jit import eager
+from ..model.readings import activation_sums, gate_blocks, value_overlaps, without_block
+from .engine import Engine
+from .validation import Validator
+
+Dump = dict[str, Any]
+
+
+def gradient_norms(engine: Engine) -> Dump:
+    """By parameter and, for a slot-stack, by gate block. Call it before the update."""
+    model = engine.model
+    norms, blocks = {}, []
+    for name, parameter in model.named_parameters():
+        gradient = engine.gradient_of(parameter)
+        norms[name] = _norm(gradient)
+        if isinstance(model, DeltaLM) and name.endswith(".gate"):
+            blocks.append([_norm(block) for block in gradient.split(model.config.width, dim=1)])
+    return {"gradient_norms": norms} | ({"gate_block_gradient_norms": blocks} if blocks else {})
+
+
+def _norm(tensor: Tensor) -> float:
+    # Rows first: one long float32 sum loses digits on a CPU.
+    return tensor.norm(dim=-1).double().norm().item()
+
+
+class Diagnostics:
+    """All ranks make each call. Nothing here writes to the weights or the gradients."""
+
+    def __init__(self, engine: Engine, validator: Validator, sequences: int) -> None:
+        self._engine, self._validator = engine, validator
+        rows, split = validator.text[:, :sequences].long(), engine.step_loss.split
+        self._tokens = rows[0].numel()
+        mine = rows[:, split.rank :: split.ranks]
+        self._passes = mine.split(split.micro_batch, dim=1) if mine.numel() else ()
+
+    def before_update(self) -> None:
+        self._gradients = gradient_norms(self._engine)
+        parameters = self._engine.model.named_parameters() if self._engine.ranks.is_lead else ()
+        self._before = {name: each.detach().to("cpu", copy=True) for name, each in parameters}
+
+    def dump(self, step: int, keep_alive: Callable[[], object]) -> Dump:
+        """After the update. It is whole only on the lead."""
+        model = self._engine.model
+        now = model.state_dict()
+        moved = {name: _norm(now[name] - old.to(now[name])) for name, old in self._before.items()}
+        self._before.clear()
+        weights = model.weights(self._engine.step_loss.dtype)
+        sums = self._activation_sums(weights)
+        squares = sums["squares"] / self._tokens
+        dump = {
+            "step": step,
+            "loss": (loss := self._loss(weights)),
+            "slot_rms": squares.mean(dim=1).sqrt().tolist(),
+            "head_rms": squares[1:].sqrt().tolist(),
+            "slot_gradient_rms": (sums["gradient_squares"] / self._tokens).sqrt().tolist(),
+            "value_overlap": value_overlaps(model),
+            "random_value_overlap": model.config.head_dim / model.config.width,
+            **self._gradients,
+            "update_norms": moved,
+            "probes": self._validator.probes(),
+        }
+        if isinstance(model, DeltaLM):
+            norms = sums["block_norms"] / sums["block_norms"].sum(dim=1, keepdim=True)
+            shares = [row[:k] for k, row in enumerate(norms.tolist(), start=1)]
+            causal: list[list[float]] = [[] for _ in shares]
+            for k, _, columns in gate_blocks(model):
+                keep_alive()
+                causal[k - 1].append(self._loss(without_block(weights, k, columns)) - loss)
+            dump |= {"norm_share": shares, "causal": causal, **_agreement(shares, causal)}
+        return dump
+
+    def _activation_sums(self, weights: Weights) -> dict[str, Tensor]:
+        model = self._engine.model
+        found = [activation_sums(model, weights, *rows) for rows in self._passes]
+        gathered = self._engine.ranks.gather([{k: v.cpu() for k, v in it.items()} for it in found])
+        passes = [each for of_rank in gathered for each in of_rank]
+        return {
+            key: torch.stack([each[key] for each in passes]).double().sum(0) for key in passes[0]
+        }
+
+    def _loss(self, weights: Weights) -> float:
+        model = self._engine.model
+        losses = (model.scores(weights, rows[0], rows[1], eager)[0] for rows in self._passes)
+        mine = sum(each.double().sum().item() for each in losses)
+        return self._engine.ranks.reduce([mine])[0] / self._tokens
+
+
+def _agreement(shares: list[list[float]], causal: list[list[float]]) -> Dump:
+    """Spearman's correlation of the two, over all blocks and within each gate.
+
+    The first gate is left out: its one share is 1 by definition.
+    """
+    from scipy import stats
+
+    def correlation(a: list[float], b: list[float]) -> float:
+        with warnings.catch_warnings(action="ignore"):  # a constant input gives NaN
+            return float(stats.spearmanr(a, b).statistic) if len(a) > 1 else math.nan
+
+    flat = ([value for row in rows[1:] for value in row] for rows in (shares, causal))
+    return {
+        "rank_correlation": correlation(*flat),
+        "rank_correlation_by_gate": list(map(correlation, shares, causal)),
+    }
