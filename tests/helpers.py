@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import struct
 import subprocess
 import sys
 import time
@@ -210,3 +211,17 @@ def assert_same_run(run, reference):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def wandb_records(path):
+    """A `.wandb` file is a 7-byte header and then records in 32 KiB blocks, as in LevelDB's log."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    content, at, pending = path.read_bytes(), 7, b""
+    while at + 7 <= len(content):
+        _, length, part = struct.unpack_from("<IHB", content, at)
+        pending, at = pending + content[at + 7 : at + 7 + length], at + 7 + length
+        if part in (1, 4):  # whole, or last
+            yield Record.FromString(pending)
+            pending = b""
+        at += -at % 32768 if -at % 32768 < 7 else 0

@@ -1,9 +1,17 @@
 """Real torchrun ranks under each engine."""
 
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+
 import pytest
 import torch
 from helpers import assert_same_run, checkpoint, column, metrics, small, torchrun, train
 
+from slotstack.trainer import assembly
+from slotstack.trainer.dumps import read_dumps
+from slotstack.trainer.job_file import load_job
+from slotstack.trainer.ranks import Ranks
 from slotstack.trainer.run_folder import RunFolder
 
 DDP = ["engine.name=ddp"]
@@ -19,7 +27,7 @@ def unbroken(tmp_path_factory, corpus):
     def run_of(ranks, engine):
         if (ranks, engine) not in runs:
             runs[ranks, engine] = run = tmp_path_factory.mktemp(f"{engine}-{ranks}")
-            torchrun(small(run, corpus, *ENGINES[engine]), ranks)
+            torchrun(small(run, corpus, *ENGINES[engine], "diagnostics.every_steps=12"), ranks)
         return runs[ranks, engine]
 
     return run_of
@@ -46,6 +54,9 @@ def test_ranks_and_engines_agree(unbroken, ranks, engine):
     run, reference = unbroken(ranks, engine), unbroken(1, "ddp")
     assert len(metrics(run)) == 20
     assert_agrees(run, reference)
+    (dump,), (expected,) = (read_dumps(RunFolder(str(r)), "diagnostics") for r in (run, reference))
+    for key in dump.keys() - {"rank_correlation_by_gate"}:
+        torch.testing.assert_close(dump[key], expected[key], atol=1e-4, rtol=1e-3)
     torch.testing.assert_close(
         checkpoint(run).tensors, checkpoint(reference).tensors, atol=1e-3, rtol=0
     )
@@ -53,6 +64,7 @@ def test_ranks_and_engines_agree(unbroken, ranks, engine):
 
 @pytest.mark.parametrize(("ranks", "engine"), [(3, "ddp"), (2, "zero1"), (3, "zero2")])
 def test_a_resume_is_exact(unbroken, corpus, tmp_path, ranks, engine):
+    """The unbroken run dumps diagnostics and this one does not, which must not show either."""
     arguments = small(tmp_path, corpus, *ENGINES[engine])
     assert "stopped at step 7" in torchrun([*arguments, "run.stop_at_step=7"], ranks)
     assert torchrun(arguments, ranks).count("resuming from step 7") == 1
@@ -95,3 +107,23 @@ def test_on_a_gpu_the_tuned_path_learns_alike_across_a_resume(unbroken, corpus, 
         torchrun(small(tmp_path, corpus, *tuned, limit), torch.cuda.device_count(), gpu=True)
     assert RunFolder(str(tmp_path)).notes()["precision"] == "bf16"
     assert_agrees(tmp_path, unbroken(1, "ddp"), tolerance=0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("engine", ["ddp", "zero1"])
+def test_a_resume_takes_no_more_gpu_memory_than_a_fresh_start(corpus, tmp_path, engine):
+    peaks = []
+    for limit in ("run.stop_at_step=7", "run.stop_at_step=null"):
+        arguments = small(tmp_path, corpus, *ENGINES[engine], "model.width=512", limit)
+        peaks.append(in_own_process(peak_gpu_bytes, arguments))
+    assert peaks[1] <= peaks[0]
+
+
+def peak_gpu_bytes(arguments):
+    assembly.train(load_job("tiny", arguments), Ranks(), time.monotonic())
+    return torch.cuda.max_memory_allocated()
+
+
+def in_own_process(function, *arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()

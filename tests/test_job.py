@@ -84,6 +84,8 @@ def test_the_launcher_line_is_never_evaluated(tmp_path):
         ("train:\n\tsteps: 3", "line 3"),
         ("model: {width: 100}", "model.width 100 is not a multiple of head_dim 24"),
         ("model: {width: 9, head_dim: 3}", "head_dim 3 must be even"),
+        ("model: {kind: rnn}", "model.kind should be one of 'slotstack', 'transformer'"),
+        ("model: {ffn_width: 8}", "model.ffn_width is not a setting of a slotstack"),
         ("model: {layers: 0}", "model.layers must be at least 1"),
         ("train: {batch_tokens: 1000}", "1000 is not a multiple of data.context 160"),
         ("train: {steps: -1}", "train.steps should be greater than 0"),

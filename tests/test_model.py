@@ -129,13 +129,14 @@ def test_any_split_over_ranks_gives_the_batchs_loss(rows, ranks, most):
     torch.testing.assert_close(torch.stack(losses).mean(), plain_step(model, inputs, targets)[0])
 
 
-def test_scores_are_each_positions_loss_and_hit():
+def test_scores_are_each_positions_loss_and_margin():
     model, (inputs, targets) = small_model(), tokens()
     logits = plain_logits(model, inputs)
     targets[0] = logits[0].argmax(-1)
-    losses, hits = model.scores(model.weights(torch.float64), inputs, targets, eager)
+    losses, margins = model.scores(model.weights(torch.float64), inputs, targets, eager)
     torch.testing.assert_close(losses, F.cross_entropy(logits.mT, targets, reduction="none"))
-    assert torch.equal(hits, logits.argmax(-1) == targets)
+    assert torch.equal(margins > 0, logits.argmax(-1) == targets)
+    torch.testing.assert_close(margins[0], -logits[0].topk(2).values.diff()[:, 0])
 
 
 def test_run_keeps_the_slots():

@@ -87,7 +87,7 @@ def test_a_pass_has_each_training_document_once(files, row_group, rows, context,
     trained, cut_off = documents_in(tokens)
     everything = {text.encode() for text in texts}
     arrays = {text: np.frombuffer(text, np.uint8).astype("<u2") for text in everything}
-    held = {text for text, array in arrays.items() if not validation.without([array])}
+    held = {text for text, array in arrays.items() if not validation.may_train_on([array])[0]}
     assert set(documents_in(stream_of([validation.text]))[0]) <= held
     assert len(held) == len(validation.digests)
     assert max(Counter(trained).values()) == 1
@@ -95,6 +95,26 @@ def test_a_pass_has_each_training_document_once(files, row_group, rows, context,
     unused = sum(len(text) + 1 for text in everything - held - set(trained)) - len(cut_off) - 1
     assert 0 <= unused < rows * context
     assert (budget.is_exact, budget.training_tokens) == (True, len(tokens) + unused)
+
+
+@given(at=st.integers(0, 60), rows=st.integers(1, 4))
+def test_each_row_knows_the_documents_that_it_came_from(at, rows):
+    texts = sentences(400)
+    with tempfile.TemporaryDirectory() as folder:
+        pq.write_table(pa.table({"text": texts}), f"{folder}/a.parquet", row_group_size=3)
+        corpus = open_corpus(folder, probe_rate=0, context=100)
+        before = list(islice(until_the_end(corpus, Order(0, rows)), at + 2))
+        resumed = next(until_the_end(corpus, Order(0, rows, before[at].cursor_after, at + 2)))
+    assert resumed.origins == before[-1].origins
+    for delivery in before:
+        for inputs, targets, origins in zip(
+            *vars(delivery.batch).values(), delivery.origins, strict=True
+        ):
+            window = np.append(inputs, targets[-1])
+            parts = np.split(window, np.flatnonzero(window[1:] == END) + 1)
+            for part, (file, piece, document) in zip(parts, origins, strict=True):
+                assert file == "a.parquet"
+                assert bytes(part[part != END].tolist()) in texts[3 * piece + document].encode()
 
 
 def test_a_second_pass_comes_only_when_asked_for_and_in_a_new_order(tmp_path):

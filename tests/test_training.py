@@ -2,7 +2,6 @@
 
 import json
 import math
-import struct
 
 import pytest
 import torch
@@ -20,6 +19,7 @@ from helpers import (
     tokenizer_json,
     train,
     train_here,
+    wandb_records,
 )
 
 from slotstack.checkpoints.errors import CheckpointError
@@ -141,20 +141,6 @@ def test_too_little_data_is_refused_before_training(corpus, tmp_path):
     with pytest.raises(DataError, match=r"needs 224,000 tokens.*data\.passes=2"):
         train(tmp_path / "run", corpus, "train.steps=1000", "data.passes=1")
     assert not (tmp_path / "run").exists()
-
-
-def wandb_records(path):
-    """A `.wandb` file is a 7-byte header and then records in 32 KiB blocks, as in LevelDB's log."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
-    content, at, pending = path.read_bytes(), 7, b""
-    while at + 7 <= len(content):
-        _, length, part = struct.unpack_from("<IHB", content, at)
-        pending, at = pending + content[at + 7 : at + 7 + length], at + 7 + length
-        if part in (1, 4):  # whole, or last
-            yield Record.FromString(pending)
-            pending = b""
-        at += -at % 32768 if -at % 32768 < 7 else 0
 
 
 def test_wandb_mirrors_the_record_across_a_resume(corpus, tmp_path):

@@ -35,7 +35,7 @@ _PLAIN_GPU_TOKENS = 8192  # a pass, whose full logits then fit a 24 GB card
 
 
 def step_rows(jobs: Sequence[Job], steps: int, scratch: Path) -> Iterator[dict[str, Any]]:
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = hardware.default_device()
     name = hardware.device_name(device)
     precision = "bf16" if hardware.has_fast_bf16(device) else "fp32"
     ceiling, _ = _in_own_process(_ceiling, device, hardware.DTYPES[precision])
@@ -113,7 +113,7 @@ def _with_peak_memory(timing: Callable[..., float], *arguments: Any) -> tuple[fl
 def _ceiling(device: torch.device, dtype: torch.dtype) -> float:
     size = 8192 if device.type == "cuda" else 2048
     a, b, out = torch.randn(3, size, size, device=device, dtype=dtype)
-    seconds = hardware.time_calls(lambda: torch.mm(a, b.T, out=out), device, count=10)
+    seconds = hardware.time_calls(lambda: torch.mm(a, b.T, out=out), device, count=30)
     return 2 * size**3 / min(seconds)
 
 

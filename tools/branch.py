@@ -20,7 +20,12 @@ _REORDERING = {"run.seed", "data.column", "data.text_documents"}
 
 
 def branch(
-    run: str, to: str, step: int | None, decay: int | None, overrides: Sequence[str]
+    run: str,
+    to: str,
+    step: int | None,
+    decay: int | None,
+    skip: Sequence[int],
+    overrides: Sequence[str],
 ) -> list[str]:
     """Make the new run's folder, and return what there is to say about it."""
     asked = parse_overrides(overrides)
@@ -28,7 +33,13 @@ def branch(
         raise JobError("--to sets run.dir, and --decay sets train.steps and schedule.decay_steps")
     with storage_errors(run):
         parent = RunFolder(run)
+        if skip and step is None:
+            step = max(
+                (each for each in parent.checkpoints.steps() if each < min(skip)), default=None
+            )
         checkpoint = parent.checkpoints.chosen(step)
+        if skip and checkpoint.manifest.step >= min(skip):
+            raise JobError(f"to skip step {min(skip)}, a branch needs a checkpoint from before it")
         old = stored_job(checkpoint.manifest)
         last_stable = old.lr_schedule.last_stable_step
         is_rescheduled = decay or asked.keys() & {"train.steps", "schedule.decay_steps"}
@@ -40,6 +51,8 @@ def branch(
         rows = [row for row in read_rows(parent) if row["step"] <= manifest.step]
         notes = parent.notes()
 
+    if skip:
+        asked["train.skip_steps"] = sorted({*old.train.skip_steps, *skip})
     job = _branched_job(old, manifest.step, decay, asked | {"run.dir": to})
     changes = differences(old, job)
     if fixed := [text for key, text in changes.items() if key.startswith(_FIXED)]:

@@ -1,13 +1,14 @@
 """The `slotstack` command. Each command imports what it needs, so that `--help` is instant."""
 
 import json
+import re
 import sys
 from dataclasses import asdict
 from typing import Annotated, Any, Literal
 
 import typer
 
-from ..trainer.errors import EXPLAINED, exit_code, storage_errors
+from ..trainer.errors import EXPLAINED, JobError, Reported, exit_code, storage_errors
 
 app = typer.Typer(
     help="Train the Delta Slot-Stack on GPUs that can vanish at any minute.",
@@ -21,6 +22,7 @@ JobName = Annotated[
     str, typer.Argument(metavar="JOB", help="A YAML file, a shipped job, or a run.")
 ]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder: a path or an fsspec URL.")]
+Model = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or an export.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")]
 Nproc = Annotated[int | None, typer.Option(min=1, help="Ranks. Default: one for each GPU.")]
 Step = Annotated[int | None, typer.Option(help="The checkpoint's step. Default: the newest.")]
@@ -29,6 +31,13 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def _print_json(result: Any) -> None:
     typer.echo(json.dumps(result, indent=1))
+
+
+def _show(result: Any, text: str, as_json: bool) -> None:
+    if as_json:
+        _print_json(result)
+    else:
+        typer.echo(text)
 
 
 @app.command()
@@ -77,10 +86,7 @@ def status(run: Run, as_json: AsJson = False) -> None:
     from .watch import describe, status_of
 
     found = status_of(run)
-    if as_json:
-        _print_json(asdict(found))
-    else:
-        typer.echo(describe(found))
+    _show(asdict(found), describe(found), as_json)
 
 
 @app.command()
@@ -99,11 +105,118 @@ def branch(
     overrides: Overrides = None,
     step: Step = None,
     decay: Annotated[int | None, typer.Option(min=1, help="End after so many steps.")] = None,
+    skip: Annotated[list[int] | None, typer.Option(min=1, help="A step to pass over.")] = None,
 ) -> None:
     """Make a new run from a checkpoint: to decay now, to train longer, or to try other settings."""
     from .branch import branch
 
-    typer.echo("\n".join(branch(run, to, step, decay, overrides or ())))
+    typer.echo("\n".join(branch(run, to, step, decay, skip or (), overrides or ())))
+
+
+@app.command()
+def replay(
+    run: Run,
+    step: Annotated[int, typer.Option(min=1, help="The step to rebuild.")],
+    overrides: Overrides = None,
+    nproc: Nproc = None,
+    as_json: AsJson = False,
+) -> None:
+    """Rebuild one step, and show which sequences and parameters made its gradient."""
+    from .on_ranks import on_ranks
+    from .replay import describe, replay
+    from .spawn import rank_count
+
+    request = {"run": run, "step": step, "overrides": overrides or []}
+    result = on_ranks(replay, request, rank_count(nproc))
+    _show(result, describe(result), as_json)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...")],
+    out: Annotated[str, typer.Option(help="The page to write.")] = "report.html",
+) -> None:
+    """Write one self-contained web page about some runs, finished or not."""
+    from .record import Record
+    from .report import write_report
+
+    write_report([Record.of(run) for run in runs], out)
+    typer.echo(f"wrote {out}")
+
+
+# An option cannot take several values, so `--against` is left among the arguments.
+@app.command(context_settings={"ignore_unknown_options": True})
+def compare(
+    words: Annotated[list[str], typer.Argument(metavar="RUN... --against RUN...")],
+    out: Annotated[str | None, typer.Option(help="Also write a report to this page.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Say whether two sets of finished runs differ in loss, or refuse an unfair pair."""
+    from .compare import compare, describe
+    from .record import Record
+
+    words = [part for word in words for part in re.split(r"(?<=^--against)=", word)]
+    split = words.index("--against") if "--against" in words else 0
+    sides = words[:split], [word for word in words[split:] if word != "--against"]
+    if not all(sides) or any(word.startswith("--") for side in sides for word in side):
+        raise JobError("the form is: slotstack compare RUN... --against RUN... [--json] [--out F]")
+    runs, against = ([Record.of(run) for run in side] for side in sides)
+    result = compare(runs, against)
+    if out:
+        from .report import write_report
+
+        write_report([*runs, *against], out, result)
+    _show(result, describe(result), as_json)
+
+
+@app.command()
+def study(
+    name: Annotated[str, typer.Argument(metavar="STUDY", help="A YAML file or a shipped study.")],
+    overrides: Overrides = None,
+    out: Annotated[str | None, typer.Option(help="Default: runs/ and the study's name.")] = None,
+    nproc: Nproc = None,
+) -> None:
+    """Tune, repeat over seeds and compare several jobs. Run it again to resume."""
+    from .spawn import rank_count
+    from .study import describe, run_study
+
+    typer.echo(describe(run_study(name, overrides or (), out, rank_count(nproc), typer.echo)))
+
+
+@app.command("eval")
+def evaluate(
+    run: Model,
+    source: Annotated[str | None, typer.Option(help="Default: the validation set.")] = None,
+    column: Annotated[str | None, typer.Option(help="The source's text column.")] = None,
+    tokens: Annotated[int | None, typer.Option(min=1, help="The most to score.")] = None,
+    step: Step = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure loss, perplexity and bits per byte."""
+    from .trained import Trained
+
+    result = Trained.open(run, step).evaluate(source, column, tokens)
+    text = "loss {loss:.4f}  perplexity {perplexity:.2f}  bits per byte {bits_per_byte:.4f}"
+    _show(result, (text + "  ({tokens:,} tokens, step {step})").format(**result), as_json)
+
+
+@app.command()
+def generate(
+    run: Model,
+    prompt: Annotated[str, typer.Option(help="The start of a document.")] = "",
+    tokens: Annotated[int, typer.Option(min=1, help="The most to add.")] = 200,
+    temperature: Annotated[float, typer.Option(min=0, help="0 takes the likeliest.")] = 0.8,
+    top_k: Annotated[int, typer.Option(min=1)] = 50,
+    seed: Annotated[int, typer.Option(min=0)] = 0,
+    step: Step = None,
+) -> None:
+    """Continue a text."""
+    from .trained import Trained
+
+    sampling = {"temperature": temperature, "top_k": top_k, "seed": seed}
+    text = Trained.open(run, step).continuation(prompt, tokens, **sampling)
+    # A model can repeat the terminal escape codes in its training text.
+    typer.echo(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text))
 
 
 @app.command()
@@ -162,6 +275,8 @@ def export(
 def main() -> None:
     try:
         app()
+    except Reported as error:
+        sys.exit(error.code)
     except EXPLAINED as error:
         typer.echo(f"error: {error}", err=True)
         sys.exit(exit_code(error))

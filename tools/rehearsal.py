@@ -55,12 +55,12 @@ def _rehearse(request: dict[str, Any], ranks: Ranks) -> Iterator[dict[str, Any]]
     }
     if not request["steps"]:
         return
-    engine = make_engine(step_loss, job)
+    engine = make_engine(step_loss, job, ranks)
     batch = torch.randint(vocab_size, (2, job.batch_rows, job.data.context)).to(ranks.device)
 
     def step() -> None:
         faulthandler.dump_traceback_later(60 * job.run.hang_minutes, exit=True)
-        engine.step(batch[0], batch[1], job.lr_schedule.lr(1))
+        engine.update(engine.backward(batch), job.lr_schedule.lr(1))
 
     seconds = hardware.time_calls(step, ranks.device, 1 + request["steps"])  # the first compiles
     engine.close()

@@ -1,0 +1,161 @@
+"""`slotstack study`: tune each variant's learning rate, repeat the best over seeds, and compare."""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, ValidationError
+
+from ..checkpoints.folder import Folder
+from ..data.tokenizer import load_tokenizer
+from ..model.catalog import outline
+from ..trainer.errors import JobError, Reported, RunFailed, storage_errors
+from ..trainer.job_file import find_file, load_job, read_yaml
+from ..trainer.loop import DIVERGED
+from ..trainer.resume import differences
+from ..trainer.run_folder import RunFolder
+from ..trainer.start import is_finished
+from ..trainer.status import read_status
+from .compare import are_matched, compare
+from .compare import describe as describe_comparison
+from .record import Record
+from .report import write_report
+from .spawn import spawn
+
+Overrides = list[str]  # each `key=value`
+_SHARED = ("data.", "train.steps", "train.batch_tokens", "train.skip_steps")
+
+
+class Variant(BaseModel, frozen=True, extra="forbid"):
+    job: str
+    settings: Overrides = []
+
+
+class Study(BaseModel, frozen=True, extra="forbid"):
+    """The first variant is compared against each of the others."""
+
+    variants: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], Variant] = Field(min_length=2)
+    learning_rates: set[PositiveFloat] = Field(min_length=1)
+    seeds: set[NonNegativeInt] = Field(min_length=1)
+    settings: Overrides = []  # for every run
+    sweep_settings: Overrides = []  # for the sweep's runs too, such as fewer steps
+
+
+@dataclass(frozen=True)
+class _Run:
+    job: str
+    overrides: list[str]
+    url: str
+
+
+def run_study(
+    name: str, overrides: Sequence[str], out: str | None, ranks: int, say: Callable[[str], object]
+) -> dict[str, Any]:
+    """Whatever has finished is not run again, so the same command resumes a study."""
+    path = find_file(name, Path(), shelf="studies")
+    study, out = _read(path), (out or f"runs/{path.stem}").rstrip("/")
+    rates, seeds = sorted(study.learning_rates), sorted(study.seeds)
+
+    def run_of(variant: str, rate: float, seed: int, is_sweep: bool) -> _Run:
+        chosen = study.variants[variant]
+        extra = study.sweep_settings if is_sweep else []
+        # Without settings of its own, the sweep's best run is also the first seed's.
+        url = f"{out}/{variant}-{'sweep-' if extra else ''}lr{rate:g}-seed{seed}"
+        own = [f"optimizer.lr={rate}", f"run.seed={seed}", f"run.dir={url}"]
+        settings = [*study.settings, *chosen.settings, *overrides, *extra, *own]
+        return _Run(str(find_file(chosen.job, path.parent, but=path)), settings, url)
+
+    for is_sweep in (True, False):
+        _check_fair([run_of(each, rates[0], seeds[0], is_sweep) for each in study.variants])
+    sweeps: dict[str, dict[str, Any]] = {}
+    finals = {}
+    for variant in study.variants:
+        losses = {
+            rate: _final_loss(run_of(variant, rate, seeds[0], True), ranks, say) for rate in rates
+        }
+        best = min(rates, key=losses.__getitem__)
+        if losses[best] == math.inf:
+            raise RunFailed(f"{variant} diverged at every learning rate; try lower ones")
+        sweeps[variant] = {
+            "val_loss": {f"{r:g}": loss if loss < math.inf else None for r, loss in losses.items()},
+            "best": best,
+            "is_at_edge": best in (rates[0], rates[-1]),
+        }
+    for variant in study.variants:
+        runs = [run_of(variant, sweeps[variant]["best"], seed, False) for seed in seeds]
+        for run in runs:
+            _final_loss(run, ranks, say)
+        finals[variant] = [Record.of(run.url) for run in runs]
+
+    first, *others = study.variants
+    comparisons = {other: compare(finals[first], finals[other], (first, other)) for other in others}
+    result = {"sweeps": sweeps, "comparisons": comparisons}
+    with storage_errors(out):
+        Folder(out).write("study.json", json.dumps(result, indent=1).encode())
+    for other, comparison in comparisons.items():
+        page = f"{out}/{first}-against-{other}.html"
+        write_report([*finals[first], *finals[other]], page, comparison)
+    say(f"study.json and the report are in {out}")
+    return result
+
+
+def _read(path: Path) -> Study:
+    try:
+        return Study.model_validate(read_yaml(path))
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        raise JobError(f"{path}: {'; '.join(problems)}") from None
+
+
+def _check_fair(runs: Sequence[_Run]) -> None:
+    """Refuse now what the comparison would refuse once the runs had been paid for."""
+    jobs = [load_job(run.job, run.overrides) for run in runs]
+    for other in jobs[1:]:
+        changes = differences(jobs[0], other)
+        if unlike := [text for key, text in changes.items() if key.startswith(_SHARED)]:
+            raise JobError(f"the variants would not get the same batches: {', '.join(unlike)}")
+    vocab_size = load_tokenizer(jobs[0].data).vocab_size
+    sizes = [outline(job.model, vocab_size).parameter_count() for job in jobs]
+    if not are_matched(sizes):
+        raise JobError(f"the variants differ in parameters: {', '.join(f'{n:,}' for n in sizes)}")
+
+
+def _final_loss(run: _Run, ranks: int, say: Callable[[str], object]) -> float:
+    """Train the run unless it has finished. Infinite if it diverged."""
+    job = load_job(run.job, run.overrides)
+    with storage_errors(run.url):
+        is_done = is_finished(job, RunFolder(run.url))
+    if not is_done and not _has_diverged(run.url):
+        say(f"training {run.url}")
+        code = spawn("slotstack.trainer.launch", [run.job, *run.overrides], ranks)
+        if code and not _has_diverged(run.url):
+            raise Reported(code)
+    if _has_diverged(run.url):
+        return math.inf
+    record = Record.of(run.url)
+    if record.status.state != "done":
+        say(f"{run.url} was stopped; run the same command to go on with the study")
+        raise Reported(0)
+    return record.rows[-1]["val_loss"] or math.inf
+
+
+def _has_diverged(url: str) -> bool:
+    status = read_status(Folder(url))
+    return bool(status and status.state == "failed" and DIVERGED in status.message)
+
+
+def describe(result: dict[str, Any]) -> str:
+    parts = []
+    for variant, sweep in result["sweeps"].items():
+        tried = ", ".join(
+            f"{rate}: {'diverged' if loss is None else format(loss, '.4f')}"
+            for rate, loss in sweep["val_loss"].items()
+        )
+        edge = ", at the edge of the sweep, so a better one may lie beyond" * sweep["is_at_edge"]
+        parts.append(f"{variant}: the best rate is {sweep['best']:g}{edge} ({tried})")
+    return "\n\n".join(
+        ["\n".join(parts), *map(describe_comparison, result["comparisons"].values())]
+    )
