@@ -15,6 +15,7 @@ from .settings import DataSettings
 
 MAX_DOCUMENT_CHARACTERS = 2**24  # FineWeb's longest document has 381,395 tokens
 _MAX_LINE_CHARACTERS = 8 * MAX_DOCUMENT_CHARACTERS  # room for JSON's escapes and other fields
+_MAX_DEPTH = 200  # as in pydantic's parser, which reads JSON Lines
 _PASSAGE_CHARACTERS = 2**13
 READ_BYTES = 2**23
 
@@ -110,28 +111,35 @@ def _json_lines(lines: Iterator[str], skipped: int) -> Iterator[tuple[str, Any]]
 
 
 def _array(stream: IO[str]) -> Iterator[tuple[str, Any]]:
-    items = ijson.sendable_list()
-    parser = ijson.items_coro(items, "item", use_float=True)
-    number = pending = 0
+    """The items of an array whose opening bracket has been read."""
+    # By events, as `ijson.items` takes time that is quadratic in the depth.
+    events = ijson.sendable_list()
+    parser = ijson.basic_parse_coro(events, use_float=True)
+    item, number, depth, pending = ijson.ObjectBuilder(), 1, 0, 0
     try:
         parser.send(b"[")
+        del events[:]
         # The parser rescans an unfinished string with each chunk, so chunks grow with it.
-        while chunk := stream.read(max(2**16, pending)):
+        while chunk := stream.read(max(2**16, min(pending, READ_BYTES))):
+            if (pending := pending + len(chunk)) >= _MAX_LINE_CHARACTERS:
+                raise DataError(f"item {number} is over {_MAX_LINE_CHARACTERS:,} characters")
             parser.send(chunk.encode())
-            pending = 0 if items else pending + len(chunk)
-            if pending >= _MAX_LINE_CHARACTERS:
-                raise DataError(f"item {number + 1} is over {_MAX_LINE_CHARACTERS:,} characters")
-            for item in items:
-                yield f"item {(number := number + 1)}", item
-            del items[:]
+            for event, value in events:
+                depth += event.startswith("start_") - event.startswith("end_")
+                if depth > _MAX_DEPTH:
+                    raise DataError(f"item {number} is nested over {_MAX_DEPTH} deep")
+                if depth >= 0:
+                    item.event(event, value)
+                if depth == 0:
+                    yield f"item {number}", item.value
+                    item, number, pending = ijson.ObjectBuilder(), number + 1, 0
+            del events[:]
         parser.close()
     except UnicodeError:
         raise DataError("it is not UTF-8; save the file as UTF-8") from None
     except ijson.JSONError as error:
-        reason = str(error).splitlines()[0]
-        raise DataError(
-            f"the JSON array breaks after item {number + len(items)}: {reason}"
-        ) from None
+        reason = str(error).strip()[:300]  # it quotes the place
+        raise DataError(f"the JSON array breaks at or after item {number}: {reason!r}") from None
 
 
 def _csv(lines: Iterator[str], column: str) -> Iterator[tuple[str, Any]]:
