@@ -113,33 +113,40 @@ def _json_lines(lines: Iterator[str], skipped: int) -> Iterator[tuple[str, Any]]
 def _array(stream: IO[str]) -> Iterator[tuple[str, Any]]:
     """The items of an array whose opening bracket has been read."""
     # By events, as `ijson.items` takes time that is quadratic in the depth.
-    events = ijson.sendable_list()
-    parser = ijson.basic_parse_coro(events, use_float=True)
-    item, number, depth, pending = ijson.ObjectBuilder(), 1, 0, 0
+    item, number, depth = ijson.ObjectBuilder(), 1, 0
     try:
-        parser.send(b"[")
-        del events[:]
-        # The parser rescans an unfinished string with each chunk, so chunks grow with it.
-        while chunk := stream.read(max(2**16, min(pending, READ_BYTES))):
-            if (pending := pending + len(chunk)) >= _MAX_LINE_CHARACTERS:
-                raise DataError(f"item {number} is over {_MAX_LINE_CHARACTERS:,} characters")
-            parser.send(chunk.encode())
-            for event, value in events:
-                depth += event.startswith("start_") - event.startswith("end_")
-                if depth > _MAX_DEPTH:
-                    raise DataError(f"item {number} is nested over {_MAX_DEPTH} deep")
-                if depth >= 0:
-                    item.event(event, value)
-                if depth == 0:
-                    yield f"item {number}", item.value
-                    item, number, pending = ijson.ObjectBuilder(), number + 1, 0
-            del events[:]
-        parser.close()
+        for event, value in _events(stream):
+            depth += event.startswith("start_") - event.startswith("end_")
+            if depth > _MAX_DEPTH:
+                raise DataError(f"item {number} is nested over {_MAX_DEPTH} deep")
+            if depth >= 0:
+                item.event(event, value)
+            if depth == 0:
+                yield f"item {number}", item.value
+                item, number = ijson.ObjectBuilder(), number + 1
     except UnicodeError:
         raise DataError("it is not UTF-8; save the file as UTF-8") from None
     except ijson.JSONError as error:
-        reason = str(error).strip()[:300]  # it quotes the place
-        raise DataError(f"the JSON array breaks at or after item {number}: {reason!r}") from None
+        reason = str(error).splitlines()[0]
+        raise DataError(f"the JSON array breaks at item {number}: {reason}") from None
+
+
+def _events(stream: IO[str]) -> Iterator[tuple[str, Any]]:
+    events = ijson.sendable_list()
+    parser = ijson.basic_parse_coro(events, use_float=True)
+    parser.send(b"[")
+    events.clear()
+    unfinished = 0  # the parser rescans an unfinished string with each chunk, so chunks grow
+    while chunk := stream.read(max(2**16, unfinished)):
+        try:
+            parser.send(chunk.encode())
+        finally:
+            yield from events  # those before an error too, so that it is placed right
+        unfinished = 0 if events else unfinished + len(chunk)
+        if unfinished >= _MAX_LINE_CHARACTERS:
+            raise ijson.JSONError(f"a value is over {_MAX_LINE_CHARACTERS:,} characters")
+        events.clear()
+    parser.close()
 
 
 def _csv(lines: Iterator[str], column: str) -> Iterator[tuple[str, Any]]:
@@ -149,8 +156,8 @@ def _csv(lines: Iterator[str], column: str) -> Iterator[tuple[str, Any]]:
         return
     # The delimiter is the one under which the header has the column.
     headers = {
-        delimiter: [name.strip() for name in next(csv.reader([first], delimiter=delimiter))]
-        for delimiter in ",;\t|"
+        each: [*map(str.strip, next(csv.reader([first], delimiter=each, skipinitialspace=True)))]
+        for each in ",;\t|"
     }
     delimiter = max(headers, key=lambda each: (column in headers[each], len(headers[each])))
     header = headers[delimiter]
@@ -159,7 +166,9 @@ def _csv(lines: Iterator[str], column: str) -> Iterator[tuple[str, Any]]:
     if header.count(column) > 1:
         raise DataError(f"line {skipped} has two columns named {column!r}")
     index = header.index(column)
-    rows = csv.reader(lines, delimiter=delimiter, strict=True)
+    # A space after each delimiter is layout if the header has it too, and else part of the text.
+    is_spaced = first.count(f"{delimiter} ") == len(header) - 1 > 0
+    rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     try:
         for row in rows:
             where = f"line {skipped + rows.line_num}"

@@ -180,7 +180,7 @@ def wait_until(condition, process=None, seconds=180):
     while not condition():
         assert process is None or process.poll() is None, process.stdout.read()
         assert time.monotonic() < deadline
-        time.sleep(0.01)
+        time.sleep(0.02)
 
 
 def metrics(run):

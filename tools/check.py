@@ -1,11 +1,8 @@
 """`slotstack check`: what can be known about a job before money is spent on it."""
 
-import json
-import tempfile
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from ..data.corpus import Corpus
@@ -17,11 +14,10 @@ from ..trainer.run_folder import RunFolder
 from ..trainer.settings import Job
 from ..trainer.start import Start, budget_shortfall, find_start
 from ..trainer.wandb_mirror import chosen_mode
-from .rehearsal import REPORT_FILE, REQUEST_FILE
-from .spawn import spawn
+from .on_ranks import on_ranks
+from .rehearsal import ALL_REDUCE_SECONDS, rehearse
 
 _CHECKPOINT_BYTES_A_PARAMETER = 12  # the weight and two moments, in float32
-ALL_REDUCE_SECONDS = 60
 _P2P_ADVICE = (
     "On RTX 4090s, and behind some PCIe switches, peer-to-peer transfers hang or corrupt data: "
     "try again with NCCL_P2P_DISABLE=1"
@@ -69,12 +65,7 @@ class Checklist:
 
     def devices(self, ranks: int, steps: int, price: float | None) -> None:
         request = {"job": self.job.model_dump(), "vocab_size": self.facts["vocab_size"]}
-        request |= {"steps": steps, "all_reduce_seconds": ALL_REDUCE_SECONDS}
-        with tempfile.TemporaryDirectory() as scratch:
-            Path(scratch, REQUEST_FILE).write_text(json.dumps(request))
-            Path(scratch, REPORT_FILE).write_text("{}")
-            spawn("slotstack.tools.rehearsal", [scratch], ranks)
-            report = json.loads(Path(scratch, REPORT_FILE).read_bytes())
+        _, report = on_ranks(rehearse, request | {"steps": steps}, ranks)
         if self._try("all-reduce", lambda: judge_all_reduce(report, ranks)):
             self._try("memory", lambda: _judge_memory(report))
             if steps:

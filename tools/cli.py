@@ -127,7 +127,9 @@ def replay(
     from .spawn import rank_count
 
     request = {"run": run, "step": step, "overrides": overrides or []}
-    result = on_ranks(replay, request, rank_count(nproc))
+    code, result = on_ranks(replay, request, rank_count(nproc))
+    if code:
+        raise Reported(code)
     _show(result, describe(result), as_json)
 
 

@@ -1,36 +1,37 @@
-"""Running one of the tools' functions on several ranks, and getting the lead's result back."""
+"""Running one of the tools' functions on several ranks, and getting the lead's findings back."""
 
 import importlib
 import json
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..trainer.errors import Reported
 from ..trainer.launch import as_rank
 from ..trainer.ranks import Ranks
 from .spawn import spawn
 
-Task = Callable[[dict[str, Any], Ranks], Any]
+Findings = dict[str, Any]
+Task = Callable[[dict[str, Any], Ranks], Iterator[Findings]]
 
 
-def on_ranks(task: Task, request: dict[str, Any], ranks: int) -> Any:
-    """The request and the result travel as JSON."""
+def on_ranks(task: Task, request: dict[str, Any], ranks: int) -> tuple[int, Findings]:
+    """The exit code, and all that the lead yielded, even if it then hung or crashed."""
     with tempfile.TemporaryDirectory() as scratch:
-        result = Path(scratch, "result.json")
+        result = Path(scratch, "findings.json")
+        result.write_text("{}")
         arguments = [task.__module__, task.__name__, json.dumps(request), str(result)]
-        if code := spawn(__name__, arguments, ranks):
-            raise Reported(code)
-        return json.loads(result.read_bytes())
+        return spawn(__name__, arguments, ranks), json.loads(result.read_bytes())
 
 
 def _serve(module: str, name: str, request: str, result: str) -> None:
     ranks = Ranks()
-    answer = getattr(importlib.import_module(module), name)(json.loads(request), ranks)
-    if ranks.is_lead:
-        Path(result).write_text(json.dumps(answer))
+    findings: Findings = {}
+    for found in getattr(importlib.import_module(module), name)(json.loads(request), ranks):
+        findings |= found
+        if ranks.is_lead:
+            Path(result).write_text(json.dumps(findings))
     ranks.close()
 
 

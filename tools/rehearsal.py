@@ -1,15 +1,8 @@
-"""What `slotstack check` runs on each rank: the interconnect, the memory, and some real steps.
-
-Arguments: a folder that holds the request. The lead adds to the report there as it goes, so that
-the report also tells how far a rehearsal got before it hung or crashed.
-"""
+"""What `slotstack check` tries on each rank: the interconnect, the memory, and real steps."""
 
 import faulthandler
-import json
 import statistics
-import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,8 +14,7 @@ from ..trainer.assembly import make_engine, make_step_loss
 from ..trainer.ranks import Ranks
 from ..trainer.settings import Job
 
-REQUEST_FILE = "request.json"
-REPORT_FILE = "report.json"
+ALL_REDUCE_SECONDS = 60
 _ALL_REDUCE_FLOATS = 2**24
 
 
@@ -36,10 +28,10 @@ def _time_all_reduce(ranks: Ranks) -> dict[str, Any]:
     return {"is_right": not any_wrong, "bytes_per_s": pattern.nbytes / min(seconds)}
 
 
-def _rehearse(request: dict[str, Any], ranks: Ranks) -> Iterator[dict[str, Any]]:
+def rehearse(request: dict[str, Any], ranks: Ranks) -> Iterator[dict[str, Any]]:
     job, vocab_size = Job.model_validate(request["job"]), request["vocab_size"]
     yield {"device": hardware.device_name(ranks.device)}
-    faulthandler.dump_traceback_later(request["all_reduce_seconds"], exit=True)
+    faulthandler.dump_traceback_later(ALL_REDUCE_SECONDS, exit=True)
     yield {"all_reduce": _time_all_reduce(ranks)}
     faulthandler.dump_traceback_later(60 * job.run.hang_minutes, exit=True)
 
@@ -65,17 +57,3 @@ def _rehearse(request: dict[str, Any], ranks: Ranks) -> Iterator[dict[str, Any]]
     seconds = hardware.time_calls(step, ranks.device, 1 + request["steps"])  # the first compiles
     engine.close()
     yield {"tokens_per_s": job.train.batch_tokens / statistics.median(seconds[1:])}
-
-
-def main(folder: Path) -> None:
-    ranks = Ranks()
-    report: dict[str, Any] = {}
-    for finding in _rehearse(json.loads((folder / REQUEST_FILE).read_bytes()), ranks):
-        report |= finding
-        if ranks.is_lead:
-            (folder / REPORT_FILE).write_text(json.dumps(report))
-    ranks.close()
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

@@ -1,5 +1,6 @@
 """`slotstack replay`: one step's gradient again, taken apart by sequence and by parameter."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,8 +24,8 @@ from ..trainer.validation import as_tensor
 _SHOWN = 5
 
 
-def replay(request: dict[str, Any], ranks: Ranks) -> dict[str, Any] | None:
-    """On every rank; the lead gets the result. Nothing in the run is written to."""
+def replay(request: dict[str, Any], ranks: Ranks) -> Iterator[dict[str, Any]]:
+    """On every rank; the lead yields the result. Nothing in the run is written to."""
     step = request["step"]
     start, recorded = ranks.on_lead(lambda: _start_before(**request)) or (None, None)
     reader = start_reading(start) if start else None
@@ -45,7 +46,7 @@ def replay(request: dict[str, Any], ranks: Ranks) -> dict[str, Any] | None:
     norms = gradient_norms(engine)
     losses, lengths, shares = _by_sequence(engine, batch, gradient.norm)
     if not (start and reader and delivery and recorded):
-        return None
+        return
     reader.close()
     sequences = worst_sequences(
         shares if gradient.is_finite else lengths, delivery, start.tokenizer, _SHOWN
@@ -53,7 +54,7 @@ def replay(request: dict[str, Any], ranks: Ranks) -> dict[str, Any] | None:
     for each in sequences:
         row = each["row"]
         each |= {"loss": losses[row], "gradient_norm": lengths[row], "share": shares[row]}
-    return finite(
+    yield finite(
         {
             "step": step,
             "from_step": first - 1,

@@ -17,7 +17,7 @@ class RunFailed(Exception):
 
 
 class Reported(Exception):
-    """A child process ended with this exit code, and has said why."""
+    """End with this exit code. The reason has been given, as a rule by a child process."""
 
     def __init__(self, code: int) -> None:
         super().__init__(code)

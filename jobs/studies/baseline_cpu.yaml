@@ -13,9 +13,9 @@ settings:
   - data.probe_rate=0.002
   - data.validation_tokens=262144
   - train.batch_tokens=2048
-  - train.steps=600
-  - validation.every_steps=200
-  - diagnostics.every_steps=200
+  - train.steps=450
+  - validation.every_steps=150
+  - diagnostics.every_steps=450
   - checkpoint.every_steps=1000
   - wandb.mode=disabled
 
