@@ -19,5 +19,5 @@ settings:
   - checkpoint.every_steps=1000
   - wandb.mode=disabled
 
-learning_rates: [4e-3, 8e-3, 1.6e-2, 3.2e-2]
+learning_rates: [1e-3, 2e-3, 4e-3, 8e-3]
 seeds: [0, 1, 2]
