@@ -12,6 +12,9 @@ from functools import lru_cache
 from itertools import chain, pairwise
 from typing import TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .draws import Draws
 from .files import SourceFile
 from .network import impatient_pool
@@ -21,7 +24,7 @@ from .sources import Source
 from .tokenizer import Tokenizer, Tokens
 
 T = TypeVar("T")
-Origin = tuple[str, int, int]  # a document's file, its piece, and its place in the piece
+Origins = NDArray[np.object_]  # (documents, 3): the file, the piece, and the place in the piece
 
 # Stored cursors depend on both.
 _SHELF_FILES = 16
@@ -35,7 +38,7 @@ class Block:
     shelf: int
     number: int
     documents: list[Tokens]
-    origins: list[Origin]
+    origins: Origins
     share: float  # of the whole source, estimated from sizes
 
 
@@ -98,13 +101,11 @@ class Corpus:
         number: int,
     ) -> Block:
         documents = list(chain.from_iterable(read))
-        origins = [
-            (self._names[piece.file.path], piece.number, position)
-            for piece, its_documents in zip(pieces, read, strict=True)
-            for position in range(len(its_documents))
-        ]
+        origins = np.empty((len(documents), 3), object)
+        counts = [len(each) for each in read]
+        labels = np.array([(self._names[each.file.path], each.number) for each in pieces], object)
+        origins[:, :2] = labels.repeat(counts, axis=0)
+        origins[:, 2] = np.concatenate([np.arange(count) for count in counts])
         order = Draws(*key, shelf, number).permutation(len(documents))
         share = sum(piece.stored_bytes for piece in pieces) / self._bytes
-        return Block(
-            shelf, number, [documents[i] for i in order], [origins[i] for i in order], share
-        )
+        return Block(shelf, number, [documents[i] for i in order], origins[order], share)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import compress, count, pairwise
+from itertools import compress, count
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from .corpus import Corpus, Origin
+from .corpus import Corpus, Origins
 from .draws import Draws, Purpose
 from .errors import OutOfData
 from .held_out import Validation
@@ -41,31 +43,35 @@ class Delivery:
     batch: Batch
     batch_hash: str
     cursor_after: Cursor
-    origins: list[list[Origin]]  # of each row's documents
+    origins: Origins  # of the batch's documents, in order
+    opening_rows: NDArray[np.int64]  # where each of them but the first begins
+
+    def origins_of(self, row: int) -> list[list[Any]]:
+        first, last = np.searchsorted(self.opening_rows, [row, row + 1])
+        return self.origins[first : last + 1].tolist()
 
 
 def training_batches(corpus: Corpus, validation: Validation, order: Order) -> Iterator[Delivery]:
     settings, seed = corpus.settings, order.seed
     steps = count(order.first_step)
-    origins: list[Origin] = []  # from the document that the cursor is in, to the last one read
+    origins: list[Origins] = []  # from the document that the cursor is in, to the last one read
     blocks = _blocks(corpus, validation, seed, order.cursor, origins)
     for tokens, cursor in _spans(blocks, order.rows * settings.context):
         step = next(steps)
-        windows = windows_of(tokens, settings.context)
         batch = Batch(
             *insert_probes(
-                windows,
+                windows_of(tokens, settings.context),
                 settings.probe_rate,
                 corpus.tokenizer.text_vocab_size,
                 Draws(Purpose.TRAINING_PROBES, seed, step),
             )
         )
         # Each end-of-text among the targets opens the next document.
-        ends = np.count_nonzero(windows[:, 1:] == corpus.tokenizer.end_of_text, axis=1)
-        lasts = ends.cumsum().tolist()
-        by_row = [origins[first : last + 1] for first, last in pairwise([0, *lasts])]
-        del origins[: lasts[-1]]
-        yield Delivery(step, batch, batch.digest(), cursor, by_row)
+        openings = np.flatnonzero(tokens[1:] == corpus.tokenizer.end_of_text)
+        pending = np.concatenate(origins) if origins[1:] else origins[0]
+        origins[:] = [pending[len(openings) :]]
+        rows = openings // settings.context
+        yield Delivery(step, batch, batch.digest(), cursor, pending[: len(rows) + 1], rows)
     raise OutOfData(
         f"the data ran out before step {next(steps)}, with data.passes={settings.passes}; "
         "raise data.passes to go over it again in a new order"
@@ -73,7 +79,7 @@ def training_batches(corpus: Corpus, validation: Validation, order: Order) -> It
 
 
 def _blocks(
-    corpus: Corpus, validation: Validation, seed: int, start: Cursor, origins: list[Origin]
+    corpus: Corpus, validation: Validation, seed: int, start: Cursor, origins: list[Origins]
 ) -> Iterator[tuple[Tokens, Cursor]]:
     """Each block's tokens from the cursor on, and where they begin. Adds to `origins`."""
     end_of_text = corpus.tokenizer.end_of_text
@@ -89,7 +95,7 @@ def _blocks(
             kept = validation.may_train_on(block.documents)
             tokens = joined(list(compress(block.documents, kept)), end_of_text)
             behind = np.count_nonzero(tokens[1 : start.token + 1] == end_of_text)
-            origins += list(compress(block.origins, kept))[behind:]
+            origins.append(block.origins[np.array(kept, bool)][behind:])
             yield tokens[start.token :], Cursor(epoch, block.shelf, block.number, start.token)
             start = Cursor()
         start = Cursor()

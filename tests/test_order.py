@@ -105,14 +105,12 @@ def test_each_row_knows_the_documents_that_it_came_from(at, rows):
         corpus = open_corpus(folder, probe_rate=0, context=100)
         before = list(islice(until_the_end(corpus, Order(0, rows)), at + 2))
         resumed = next(until_the_end(corpus, Order(0, rows, before[at].cursor_after, at + 2)))
-    assert resumed.origins == before[-1].origins
+    assert resumed.origins.tolist() == before[-1].origins.tolist()
     for delivery in before:
-        for inputs, targets, origins in zip(
-            *vars(delivery.batch).values(), delivery.origins, strict=True
-        ):
+        for row, (inputs, targets) in enumerate(zip(*vars(delivery.batch).values(), strict=True)):
             window = np.append(inputs, targets[-1])
             parts = np.split(window, np.flatnonzero(window[1:] == END) + 1)
-            for part, (file, piece, document) in zip(parts, origins, strict=True):
+            for part, (file, piece, document) in zip(parts, delivery.origins_of(row), strict=True):
                 assert file == "a.parquet"
                 assert bytes(part[part != END].tolist()) in texts[3 * piece + document].encode()
 

@@ -90,7 +90,7 @@ def worst_sequences(
             "text": tokenizer.decode(delivery.batch.inputs[row]),
             "documents": [
                 {"file": file, "piece": piece, "document": document}
-                for file, piece, document in delivery.origins[row]
+                for file, piece, document in delivery.origins_of(row)
             ],
         }
         for row in rows[:count]
