@@ -121,6 +121,7 @@ def comparison(result: dict[str, Any]) -> Figure:
             curve = side["curve"]
             axes.plot([point[key] for point in curve], [point["val_loss"] for point in curve], ".-")
         axes.set(xlabel=label)
+        axes.ticklabel_format(axis="x", scilimits=(-2, 4))
     grid[0].set(ylabel="val_loss")
     _legend(figure, grid[0].lines, [side["label"] for side in sides])
     return figure
