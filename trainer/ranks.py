@@ -41,7 +41,7 @@ class Ranks:
             timeout=_PATIENCE,
         )
         # Decisions travel on the host, so that none of them waits for a GPU.
-        self._host = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self._host: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
 
     @property
     def is_lead(self) -> bool:
