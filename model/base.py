@@ -1,4 +1,4 @@
-"""What the trainer needs of an architecture."""
+"""What the trainer and the analyses need of an architecture."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -8,13 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from . import loss
-from .attention import AttentionConfig, KeyValues
+from .attention import Past
 from .jit import Jit, eager
-from .ops import widened
+from .ops import rms_as, widened
+from .shape import Shape
 
 Weights = dict[str, Tensor]
+# All that passes from one layer to the next, each (batch, length, ...). The first is the stream.
+Carry = tuple[Tensor, ...]
 # Is shown each slot as it is written, with its number, and returns the one to go on with.
 SlotHook = Callable[[int, Tensor], Tensor]
+# (layer, head, value). The value broadcasts to (batch, length, head_dim); None zeroes the head.
+Edit = tuple[int, int, Tensor | None]
 
 
 def unhooked(_: int, slot: Tensor) -> Tensor:
@@ -26,45 +31,88 @@ class LanguageModel(nn.Module, ABC):
 
     Parameters have the names and shapes that are stored. `fold` fuses them into weights, so a
     training step pays for folding and casting once, however many micro-batches it has.
-    Layers count from 1 and heads from 0.
+
+    Layer k first `write`s slot k, its heads' outputs side by side, and then `mix`es that into the
+    carry, position by position. Layers count from 1 and heads from 0.
     """
 
     # Weights that are looked up or added, not multiplied, and so gain nothing from bf16.
     UNCAST = frozenset({"embedding", "head_bias"})
 
-    embedding: nn.Parameter  # (vocabulary, width), and tied to the head
-    final_gain: nn.Parameter
+    embedding: nn.Parameter  # (vocabulary, width)
     layers: nn.ModuleList  # each with a `fold` of its own
 
-    def __init__(self, config: AttentionConfig, vocab_size: int) -> None:
+    def __init__(self, config: Shape, vocab_size: int) -> None:
         super().__init__()
         self.config, self.vocab_size = config, vocab_size
 
     @abstractmethod
-    def fold(self) -> Weights:
-        """Differentiable weights. An architecture adds `head_bias` to these."""
-        weights = {"embedding": self.embedding, "head": self.embedding * self.final_gain}
-        layer: Any
-        for number, layer in enumerate(self.layers, start=1):
-            weights |= {f"{number}.{name}": weight for name, weight in layer.fold().items()}
-        return weights
+    def fold_head(self) -> tuple[Tensor, Tensor]:
+        """The output matrix, (vocabulary, width), and its bias."""
 
     @abstractmethod
+    def embed(self, weights: Weights, idx: Tensor, hook: SlotHook, position: int) -> Carry:
+        """What layer 1 starts from, for ids that begin at `position`. The hook gets slot 0."""
+
+    @abstractmethod
+    def write(self, weights: Weights, k: int, carry: Carry, jit: Jit, past: Past | None) -> Tensor:
+        """Slot k, (batch, length, width). Only here do positions see each other."""
+
+    @abstractmethod
+    def mix(self, weights: Weights, k: int, carry: Carry, slot: Tensor, jit: Jit) -> Carry: ...
+
+    def read_out(self, weights: Weights, carry: Carry, jit: Jit) -> Tensor:
+        return jit(rms_as)(carry[0], weights["head"].dtype)
+
     def features(
         self,
         weights: Weights,
         idx: Tensor,
         jit: Jit = eager,
         hook: SlotHook = unhooked,
-        past: Sequence[KeyValues] | None = None,
+        past: Sequence[Past] | None = None,
     ) -> Tensor:
         """What the head reads, (batch, length, width), for token ids (batch, length)."""
+        carry = self.embed(weights, idx, hook, past[0].length if past else 0)
+        for k in range(1, len(self.layers) + 1):
+            slot = hook(k, self.write(weights, k, carry, jit, past[k - 1] if past else None))
+            carry = self.mix(weights, k, carry, slot, jit)
+        return self.read_out(weights, carry, jit)
+
+    def fold(self) -> Weights:
+        """Differentiable weights. A layer's are named after its number, as in `1.qkv`."""
+        head, head_bias = self.fold_head()
+        weights = {"embedding": self.embedding, "head": head, "head_bias": head_bias}
+        layer: Any
+        for number, layer in enumerate(self.layers, start=1):
+            weights |= {f"{number}.{name}": weight for name, weight in layer.fold().items()}
+        return weights
+
+    def matrices(self) -> list[nn.Parameter]:
+        """The layers' own: those that get weight decay, and Muon."""
+        return [parameter for parameter in self.layers.parameters() if parameter.ndim == 2]
+
+    def value_matrix(self, weights: Weights, k: int) -> Tensor:
+        """What makes layer k's values, (width, width)."""
+        return weights[f"{k}.qkv"][-self.config.width :]
 
     def flops_per_token(self, context: int) -> int:
-        # Two for each multiply-add, forward and twice backward. Causal attention does half of
-        # the two context-long products. The embedding counts once, as the head.
-        in_matrices = sum(weight.numel() for weight in self.parameters() if weight.ndim == 2)
-        return 6 * in_matrices + 6 * len(self.layers) * self.config.width * context
+        # Two for each multiply-add, forward and twice backward.
+        in_matrices = self.embedding.numel() + sum(each.numel() for each in self.matrices())
+        return 6 * (in_matrices + self._mixing_products(context))
+
+    def _mixing_products(self, context: int) -> int:
+        # Causal attention does half of two context-long products.
+        return len(self.layers) * self.config.width * context
+
+    @property
+    def has_fixed_state(self) -> bool:
+        """Whether it can generate without end, with no context to fill."""
+        return False
+
+    def readings(self, weights: Weights, slots: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Figures for diagnostics that only this architecture has, as means over the tokens."""
+        return {}
 
     def start_from_prior(self, log_frequencies: Tensor) -> None:
         """Take in the training text's unigram distribution, if the architecture uses it."""
@@ -80,7 +128,7 @@ class LanguageModel(nn.Module, ABC):
     def weights(self, dtype: torch.dtype) -> Weights:
         """The folded weights in the compute type, cut loose from the parameters."""
         return {
-            name: weight.detach() if name in self.UNCAST else weight.detach().to(dtype)
+            name: weight.detach().to(weight.dtype if name.split(".")[-1] in self.UNCAST else dtype)
             for name, weight in self.fold().items()
         }
 
@@ -99,29 +147,40 @@ class LanguageModel(nn.Module, ABC):
 
         return self._hooked_logits(idx, keep), slots
 
-    def intervene(self, idx: Tensor, edits: Sequence[tuple[int, int, Tensor | None]]) -> Tensor:
-        """Logits with heads' outputs replaced.
+    def intervene(self, idx: Tensor, edits: Sequence[Edit]) -> Tensor:
+        """Logits with heads' outputs replaced."""
+        return self._hooked_logits(idx, self.editing(edits))
 
-        An edit is (layer, head, value). The value broadcasts to (batch, length, head_dim), and
-        None zeroes the head.
-        """
-        config = self.config
+    def check_head(self, layer: int, head: int) -> None:
+        if layer not in range(1, len(self.layers) + 1) or head not in range(self.config.heads):
+            raise ValueError(
+                f"there is no head {head} in layer {layer}: layers are 1 to {len(self.layers)} "
+                f"and heads 0 to {self.config.heads - 1}"
+            )
+
+    def by_head(self, slot: Tensor) -> Tensor:
+        """A view, (..., heads, head_dim)."""
+        return slot.unflatten(-1, (self.config.heads, self.config.head_dim))
+
+    def editing(self, edits: Sequence[Edit]) -> SlotHook:
         for layer, head, _ in edits:
-            if not (1 <= layer <= len(self.layers) and 0 <= head < config.heads):
-                raise ValueError(
-                    f"there is no head {head} in layer {layer}: layers are 1 to {len(self.layers)} "
-                    f"and heads 0 to {config.heads - 1}"
-                )
+            self.check_head(layer, head)
 
         def edit(number: int, slot: Tensor) -> Tensor:
-            for layer, head, value in edits:
-                if layer == number:
-                    slot = slot.clone()
-                    heads = slot.unflatten(-1, (config.heads, config.head_dim))
+            if not (these := [each[1:] for each in edits if each[0] == number]):
+                return slot
+            heads = self.by_head(slot).clone()
+            for head, value in these:
+                try:
                     heads[:, :, head] = 0 if value is None else value
-            return slot
+                except RuntimeError:
+                    raise ValueError(
+                        f"the value for head {head} of layer {number} has the wrong shape; it must "
+                        f"broadcast to (batch, length, head_dim) = {tuple(heads[:, :, 0].shape)}"
+                    ) from None
+            return heads.flatten(-2)
 
-        return self._hooked_logits(idx, edit)
+        return edit
 
     def _hooked_logits(self, idx: Tensor, hook: SlotHook) -> Tensor:
         weights = self.fold()

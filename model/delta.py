@@ -1,7 +1,7 @@
 """The Delta Slot-Stack. `plain.py` has the same equations without the work saved here."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,17 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .attention import AttentionConfig, KeyValues, attention, positions, split_heads
-from .base import LanguageModel, SlotHook, Weights, unhooked
+from .attention import Past, attention, positions, split_heads
+from .base import Carry, LanguageModel, SlotHook, Weights
 from .jit import Jit, eager
-from .ops import new_matrix, rms, rms_as, rope
-from .slots import SlotStack
+from .ops import new_matrix, rms, rms_as, rope, widened
+from .shape import Shape
+from .slots import new_stack, push_and_gate
 
 HeadNorm = Literal["value", "output"]
 
 
 @dataclass(frozen=True)
-class DeltaConfig(AttentionConfig):
+class DeltaConfig(Shape):
     kind: Literal["slotstack"] = "slotstack"
     head_norm: HeadNorm = "value"  # normalise each head's values, or its output
 
@@ -54,7 +55,7 @@ class DeltaLayer(nn.Module):
 
 
 def _attend(
-    stream: Tensor, qkv: Tensor, table: Tensor, head_norm: HeadNorm, past: KeyValues | None
+    stream: Tensor, qkv: Tensor, table: Tensor, head_norm: HeadNorm, past: Past | None
 ) -> Tensor:
     """The slot that a layer writes, (batch, length, width)."""
     q, k, v = split_heads(stream, qkv, table)
@@ -83,29 +84,50 @@ class DeltaLM(LanguageModel):
         )
         self.project()
 
-    def fold(self) -> Weights:
-        return super().fold() | {"head_bias": self.head_bias}
+    def fold_head(self) -> tuple[Tensor, Tensor]:
+        return self.embedding * self.final_gain, self.head_bias
 
-    def features(
-        self,
-        weights: Weights,
-        idx: Tensor,
-        jit: Jit = eager,
-        hook: SlotHook = unhooked,
-        past: Sequence[KeyValues] | None = None,
-    ) -> Tensor:
-        config, dtype = self.config, weights["head"].dtype
-        table = positions(idx, config.head_dim, dtype, past)
-        x = (math.sqrt(config.width) * F.embedding(idx, weights["embedding"])).to(dtype)
-        stream = slot = x = hook(0, x)
-        stack = SlotStack(x, capacity=config.layers)  # no gate reads the last slot
-        for k in range(1, config.layers + 1):
-            gated = stack.push_and_gate(slot, weights[f"{k}.gate"])
-            qkv, earlier = weights[f"{k}.qkv"], past[k - 1] if past else None
-            slot = hook(k, jit(_attend)(stream, qkv, table, config.head_norm, earlier))
-            ffn = jit(_feed_forward)(gated, slot, weights[f"{k}.up"], weights[f"{k}.down"])
-            stream = x + ffn
-        return jit(rms_as)(ffn, dtype)
+    def embed(self, weights: Weights, idx: Tensor, hook: SlotHook, position: int) -> Carry:
+        """The carry is the stream, slot 0, the newest slot, and the stack of those before it."""
+        x = math.sqrt(self.config.width) * F.embedding(idx, weights["embedding"])
+        x = hook(0, x.to(weights["head"].dtype))
+        return x, x, x, *new_stack(x, capacity=len(self.layers))  # no gate reads the last slot
+
+    def write(self, weights: Weights, k: int, carry: Carry, jit: Jit, past: Past | None) -> Tensor:
+        table = positions(carry[0], self.config.head_dim, past)
+        return jit(_attend)(carry[0], weights[f"{k}.qkv"], table, self.config.head_norm, past)
+
+    def mix(self, weights: Weights, k: int, carry: Carry, slot: Tensor, jit: Jit) -> Carry:
+        _, x, newest, history, buffer = carry
+        history, gated = push_and_gate(history, buffer, newest, weights[f"{k}.gate"])
+        ffn = jit(_feed_forward)(gated, slot, weights[f"{k}.up"], weights[f"{k}.down"])
+        stream = ffn if k == len(self.layers) else x + ffn  # the head reads the last FFN alone
+        return stream, x, slot, history, buffer
+
+    def from_slots(self, slots: Sequence[Tensor]) -> Tensor:
+        """Logits from the slots that `run` kept, edited or not. Only the last FFN is computed."""
+        depth, weights = len(self.layers), self.fold()
+        if [slot.shape for slot in slots] != [slots[0].shape] * (depth + 1):
+            raise ValueError(f"this takes {depth + 1} slots of one shape, as `run` keeps them")
+        buffer = torch.cat(list(slots[:-1]), dim=-1)
+        carry: Carry = slots[0], slots[0], slots[-2], buffer[..., : -self.config.width], buffer
+        carry = self.mix(weights, depth, carry, slots[-1], eager)
+        return self.logits(weights, self.read_out(weights, carry, eager))
+
+    def gate_blocks(self) -> Iterator[tuple[int, int, slice]]:
+        """(layer k, slot j, the columns of gate k that read slot j)."""
+        width = self.config.width
+        for k in range(1, len(self.layers) + 1):
+            for j in range(k):
+                yield k, j, slice(j * width, (j + 1) * width)
+
+    def readings(self, weights: Weights, slots: Sequence[Tensor]) -> dict[str, Tensor]:
+        # (gates, slots): the length of what each block of each gate makes of its slot
+        norms = weights["head_bias"].new_zeros(len(self.layers), len(self.layers))
+        for k, j, columns in self.gate_blocks():
+            block = weights[f"{k}.gate"][:, columns]
+            norms[k - 1, j] = widened(slots[j] @ block.T).norm(dim=-1).mean()
+        return {"block_norms": norms}
 
     @torch.no_grad()
     def start_from_prior(self, log_frequencies: Tensor) -> None:

@@ -1,10 +1,11 @@
-"""Sampling, with each layer's keys and values kept from token to token."""
+"""Sampling, with each layer's past kept from token to token."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from .attention import KeyValues
+from .attention import Past
 from .base import LanguageModel
 
 
@@ -18,11 +19,15 @@ def generate(
     top_k: int | None = None,
     seed: int = 0,
 ) -> Iterator[int]:
-    """Ids below `choices`, without end. When the context is full, its older half is forgotten."""
+    """Ids below `choices`, without end.
+
+    When the context is full, its older half is forgotten, unless the model has a fixed state.
+    """
     weights = model.fold()
     generator = torch.Generator().manual_seed(seed)
-    tokens = unseen = list(prompt)[-context:]
-    past = [KeyValues(context) for _ in model.layers]
+    unseen = list(prompt if model.has_fixed_state else prompt[-context:])
+    recent = deque(unseen, maxlen=max(1, context // 2))
+    past = [Past(context) for _ in model.layers]
     while True:
         idx = torch.tensor([unseen], device=weights["head"].device)
         features = model.features(weights, idx, past=past)
@@ -30,7 +35,7 @@ def generate(
         best, ids = logits.topk(min(top_k or choices, choices) if temperature else 1)
         chances = ((best - best[0]).double() / (temperature or 1)).softmax(0)
         yield (token := int(ids[torch.multinomial(chances, 1, generator=generator)]))
-        tokens, unseen = [*tokens, token], [token]
-        if len(tokens) > context:
-            tokens = unseen = tokens[-max(1, context // 2) :]
-            past = [KeyValues(context) for _ in model.layers]
+        recent.append(token)
+        unseen = [token]
+        if past[0].length == context and not model.has_fixed_state:
+            unseen, past = list(recent), [Past(context) for _ in model.layers]

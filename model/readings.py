@@ -1,57 +1,39 @@
-"""What can be read off a model on some text: sums over tokens, which add up over batches."""
-
-from collections.abc import Iterator
+"""What can be read off any model, from its weights or on some text."""
 
 import torch
 from torch import Tensor
 
 from .base import LanguageModel, Weights
-from .delta import DeltaLM
 from .jit import eager
 from .ops import widened
 
 
-def activation_sums(
+def activation_means(
     model: LanguageModel, weights: Weights, idx: Tensor, targets: Tensor
 ) -> dict[str, Tensor]:
+    """Over the tokens."""
     slots: list[Tensor] = []
 
     def keep(_: int, slot: Tensor) -> Tensor:
         slots.append(slot.requires_grad_())
         return slot
 
-    loss = model.summed_loss(weights, idx, targets, eager, keep)
-    gradients = torch.autograd.grad(loss, slots)
-    by_head = (-1, model.config.heads, model.config.head_dim)
+    gradients = torch.autograd.grad(model.summed_loss(weights, idx, targets, eager, keep), slots)
     with torch.no_grad():
-        sums = {
-            # (slots, heads): the mean square of each head's part of each slot
-            "squares": torch.stack(
-                [widened(s).reshape(by_head).square().mean(2).sum(0) for s in slots]
-            ),
-            "gradient_squares": torch.stack([widened(g).square().sum() for g in gradients]),
+        squares = [model.by_head(widened(slot)).square().mean((0, 1, 3)) for slot in slots]
+        gradient_squares = [widened(each).square().sum(-1).mean() for each in gradients]
+        return {
+            "squares": torch.stack(squares),  # (slots, heads)
+            "gradient_squares": torch.stack(gradient_squares),
+            **model.readings(weights, slots),
         }
-        if isinstance(model, DeltaLM):
-            # (gates, slots): the length of what each block of each gate makes of its slot
-            sums["block_norms"] = loss.new_zeros(len(model.layers), len(model.layers))
-            for k, j, columns in gate_blocks(model):
-                contribution = slots[j] @ weights[f"{k}.gate"][:, columns].T
-                sums["block_norms"][k - 1, j] = widened(contribution).norm(dim=-1).sum()
-    return sums
 
 
-def gate_blocks(model: DeltaLM) -> Iterator[tuple[int, int, slice]]:
-    """(layer k, slot j, the columns of gate k that read slot j)."""
-    width = model.config.width
-    for k in range(1, len(model.layers) + 1):
-        for j in range(k):
-            yield k, j, slice(j * width, (j + 1) * width)
-
-
-def without_block(weights: Weights, k: int, columns: slice) -> Weights:
-    gate = weights[f"{k}.gate"].clone()
-    gate[:, columns] = 0
-    return weights | {f"{k}.gate": gate}
+def without(weights: Weights, name: str, columns: slice = slice(None)) -> Weights:
+    """A copy in which these columns of one matrix are zero."""
+    matrix = weights[name].clone()
+    matrix[:, columns] = 0
+    return weights | {name: matrix}
 
 
 @torch.no_grad()
@@ -65,7 +47,7 @@ def value_overlaps(model: LanguageModel) -> list[float | None]:
     weights = model.fold()
     overlaps: list[float | None] = []
     for k in range(1, len(model.layers) + 1):
-        values = weights[f"{k}.qkv"].chunk(3)[2].unflatten(0, (heads, head_dim))
+        values = model.value_matrix(weights, k).unflatten(0, (heads, head_dim))
         bases = torch.linalg.qr(values.mT).Q.mT.flatten(0, 1)  # (heads * head_dim, width)
         between_heads = (bases @ bases.T).square().sum().item() / head_dim - heads
         overlaps.append(between_heads / (heads * (heads - 1)) if heads > 1 else None)

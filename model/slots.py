@@ -6,20 +6,19 @@ import torch
 from torch import Tensor
 
 
-class SlotStack:
-    """Slots side by side in one (tokens, capacity * width) buffer, whose prefix gates read."""
+def new_stack(like: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
+    """A history of no slots yet, and the buffer, (..., capacity * width), that it will lie in."""
+    *positions, width = like.shape
+    return like.new_empty(*positions, 0), like.new_empty(*positions, capacity * width)
 
-    def __init__(self, like: Tensor, capacity: int) -> None:
-        tokens, width = like.flatten(0, -2).shape
-        self._buffer = like.new_empty(tokens, capacity * width)
-        self._history = like.new_empty(tokens, 0)
 
-    def push_and_gate(self, slot: Tensor, gate: Tensor) -> Tensor:
-        """Add a slot, and return `concat(all slots so far) @ gate.T`."""
-        self._history, gated = _PushAndGate.apply(
-            self._history, slot.flatten(0, -2), gate, self._buffer
-        )
-        return gated.view(slot.shape)
+def push_and_gate(
+    history: Tensor, buffer: Tensor, slot: Tensor, gate: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The history with this slot added, and `that @ gate.T`."""
+    history, slots, buffer = (each.flatten(0, -2) for each in (history, slot, buffer))
+    history, gated = _PushAndGate.apply(history, slots, gate, buffer)
+    return history.unflatten(0, slot.shape[:-1]), gated.view(slot.shape)
 
 
 class _PushAndGate(torch.autograd.Function):

@@ -1,7 +1,6 @@
 """The baseline: Llama's block, sized to have as many parameters as a given slot-stack."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,17 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .attention import AttentionConfig, KeyValues, attention, positions, split_heads
-from .base import LanguageModel, SlotHook, Weights, unhooked
+from .attention import Past, attention, positions, split_heads
+from .base import Carry, LanguageModel, SlotHook, Weights
 from .delta import DeltaConfig
-from .jit import Jit, eager
+from .jit import Jit
 from .ops import new_matrix, rms_as, rope
+from .shape import Shape
 
 _NEAR_ENOUGH = 0.005
 
 
 @dataclass(frozen=True)
-class TransformerConfig(AttentionConfig):
+class TransformerConfig(Shape):
     """`width` and `layers` are those of the slot-stack to match, unless `ffn_width` is set."""
 
     kind: Literal["transformer"] = "transformer"
@@ -28,8 +28,7 @@ class TransformerConfig(AttentionConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.ffn_width is not None and self.ffn_width < 1:
-            raise ValueError(f"ffn_width must be at least 1, not {self.ffn_width}")
+        self._require_positive("ffn_width")
 
     def shape(self, vocab_size: int) -> tuple[int, int]:
         """The number of layers, and the FFN's width."""
@@ -73,7 +72,7 @@ class TransformerLayer(nn.Module):
         }
 
 
-def _attend(stream: Tensor, qkv: Tensor, table: Tensor, past: KeyValues | None) -> Tensor:
+def _attend(stream: Tensor, qkv: Tensor, table: Tensor, past: Past | None) -> Tensor:
     """The heads' outputs side by side, (batch, length, width)."""
     q, k, v = split_heads(rms_as(stream, qkv.dtype), qkv, table)
     return attention(rope(q, table), rope(k, table), v, qkv.dtype, past).flatten(-2)
@@ -100,23 +99,17 @@ class TransformerLM(LanguageModel):
             TransformerLayer(config.width, self.ffn_width, depth) for _ in range(depth)
         )
 
-    def fold(self) -> Weights:
-        return super().fold() | {"head_bias": self.embedding.new_zeros(self.vocab_size)}
+    def fold_head(self) -> tuple[Tensor, Tensor]:
+        return self.embedding * self.final_gain, self.embedding.new_zeros(self.vocab_size)
 
-    def features(
-        self,
-        weights: Weights,
-        idx: Tensor,
-        jit: Jit = eager,
-        hook: SlotHook = unhooked,
-        past: Sequence[KeyValues] | None = None,
-    ) -> Tensor:
-        dtype = weights["head"].dtype
-        table = positions(idx, self.config.head_dim, dtype, past)
+    def embed(self, weights: Weights, idx: Tensor, hook: SlotHook, position: int) -> Carry:
         # The stream stays in float32, as under autocast: it sums two terms a layer.
-        stream = hook(0, F.embedding(idx, weights["embedding"]))
-        for k in range(1, len(self.layers) + 1):
-            qkv, *others = (weights[f"{k}.{name}"] for name in ("qkv", "o", "gate_up", "down"))
-            heads = hook(k, jit(_attend)(stream, qkv, table, past[k - 1] if past else None))
-            stream = jit(_mix)(stream, heads, *others)
-        return jit(rms_as)(stream, dtype)
+        return (hook(0, F.embedding(idx, weights["embedding"])),)
+
+    def write(self, weights: Weights, k: int, carry: Carry, jit: Jit, past: Past | None) -> Tensor:
+        table = positions(carry[0], self.config.head_dim, past)
+        return jit(_attend)(carry[0], weights[f"{k}.qkv"], table, past)
+
+    def mix(self, weights: Weights, k: int, carry: Carry, slot: Tensor, jit: Jit) -> Carry:
+        matrices = (weights[f"{k}.{name}"] for name in ("o", "gate_up", "down"))
+        return (jit(_mix)(carry[0], slot, *matrices),)

@@ -112,7 +112,8 @@ def train(run, source, *overrides):
 
 
 def _environment(gpu=False, **more):
-    return os.environ | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}) | more
+    values = os.environ | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}) | more
+    return {name: value for name, value in values.items() if value is not None}
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slotstack.model import DeltaConfig, TransformerConfig, build, load
-from slotstack.model.attention import KeyValues
+from slotstack.model.attention import Past
 from slotstack.model.catalog import outline
 from slotstack.model.generation import generate
 from slotstack.model.jit import compiled, eager
@@ -121,7 +121,7 @@ def test_cached_decoding_is_the_full_forward_pass(kind, prompt):
     torch.manual_seed(prompt)
     model = build(KINDS[kind](width=32, layers=3, head_dim=8), 64).double()
     idx, weights = torch.randint(64, (2, 12)), model.fold()
-    past = [KeyValues(12) for _ in model.layers]
+    past = [Past(12) for _ in model.layers]
     parts = idx.split([prompt] + [1] * (12 - prompt), dim=1)
     features = torch.cat([model.features(weights, part, past=past) for part in parts], dim=1)
     torch.testing.assert_close(model.logits(weights, features), model(idx), rtol=0, atol=1e-9)

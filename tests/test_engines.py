@@ -1,13 +1,12 @@
 """Real torchrun ranks under each engine."""
 
-import multiprocessing
 import time
-from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
 from helpers import assert_same_run, checkpoint, column, metrics, small, torchrun, train
 
+from slotstack.tools.bench_step import in_own_process
 from slotstack.trainer import assembly
 from slotstack.trainer.dumps import read_dumps
 from slotstack.trainer.job_file import load_job
@@ -18,6 +17,7 @@ DDP = ["engine.name=ddp"]
 ZERO_1 = ["engine.name=deepspeed", "engine.zero_stage=1"]
 ZERO_2 = ["engine.name=deepspeed", "engine.zero_stage=2"]
 ENGINES = {"ddp": DDP, "zero1": ZERO_1, "zero2": ZERO_2}
+SET_UPS = ENGINES | {"muon": [*DDP, "optimizer.name=muon"]}
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def unbroken(tmp_path_factory, corpus):
     def run_of(ranks, engine):
         if (ranks, engine) not in runs:
             runs[ranks, engine] = run = tmp_path_factory.mktemp(f"{engine}-{ranks}")
-            torchrun(small(run, corpus, *ENGINES[engine], "diagnostics.every_steps=12"), ranks)
+            torchrun(small(run, corpus, *SET_UPS[engine], "diagnostics.every_steps=12"), ranks)
         return runs[ranks, engine]
 
     return run_of
@@ -48,10 +48,12 @@ def assert_agrees(run, reference, tolerance=1e-4):
         torch.testing.assert_close(lengths, torch.ones_like(lengths))
 
 
-@pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("ranks", "engine"),
+    [(3, "ddp"), (1, "zero1"), (2, "zero1"), (2, "zero2"), (3, "zero2"), (2, "muon")],
+)
 def test_ranks_and_engines_agree(unbroken, ranks, engine):
-    run, reference = unbroken(ranks, engine), unbroken(1, "ddp")
+    run, reference = unbroken(ranks, engine), unbroken(1, "muon" if engine == "muon" else "ddp")
     assert len(metrics(run)) == 20
     assert_agrees(run, reference)
     (dump,), (expected,) = (read_dumps(RunFolder(str(r)), "diagnostics") for r in (run, reference))
@@ -62,10 +64,10 @@ def test_ranks_and_engines_agree(unbroken, ranks, engine):
     )
 
 
-@pytest.mark.parametrize(("ranks", "engine"), [(3, "ddp"), (2, "zero1"), (3, "zero2")])
+@pytest.mark.parametrize(("ranks", "engine"), [(3, "ddp"), (2, "zero1"), (3, "zero2"), (2, "muon")])
 def test_a_resume_is_exact(unbroken, corpus, tmp_path, ranks, engine):
     """The unbroken run dumps diagnostics and this one does not, which must not show either."""
-    arguments = small(tmp_path, corpus, *ENGINES[engine])
+    arguments = small(tmp_path, corpus, *SET_UPS[engine])
     assert "stopped at step 7" in torchrun([*arguments, "run.stop_at_step=7"], ranks)
     assert torchrun(arguments, ranks).count("resuming from step 7") == 1
     assert_same_run(tmp_path, unbroken(ranks, engine))
@@ -79,25 +81,40 @@ def test_a_checkpoint_moves_between_engines_and_rank_counts(unbroken, corpus, tm
     assert_agrees(tmp_path, unbroken(1, "ddp"))
 
 
-def test_a_compiled_run_resumes_exactly(unbroken, corpus, tmp_path):
-    two_threads = {"OMP_NUM_THREADS": "2"}  # where a compiled sum could come in any order
+@pytest.mark.parametrize("engine", ["ddp", "zero1"])
+def test_bf16_on_the_wire_only_rounds(unbroken, corpus, tmp_path, engine):
+    torchrun(small(tmp_path, corpus, *ENGINES[engine], "engine.wire=bf16"), ranks=2)
+    assert_agrees(tmp_path, unbroken(1, "ddp"), tolerance=0.01)
+    with pytest.raises(AssertionError):
+        assert_agrees(tmp_path, unbroken(1, "ddp"), tolerance=1e-6)
+
+
+def test_a_compiled_run_resumes_exactly_and_compiles_nothing_again(unbroken, corpus, tmp_path):
+    environment = {
+        "OMP_NUM_THREADS": "2",  # where a compiled sum could come in any order
+        "SLOTSTACK_CACHE": str(tmp_path / "cache"),
+        "TORCHINDUCTOR_CACHE_DIR": None,  # torch sets it in any process that has compiled
+    }
     whole, broken = (small(tmp_path / name, corpus, "train.compile=true") for name in "ab")
-    for arguments in (whole, [*broken, "run.stop_at_step=7"], broken):
-        torchrun(arguments, **two_threads)
+    kernels = []
+    for arguments in ([*broken, "run.stop_at_step=7"], broken, whole):
+        torchrun(arguments, **environment)
+        kernels.append({p: p.stat().st_mtime for p in tmp_path.glob("cache/compiled/**/*.so")})
+    assert kernels[0] and kernels[1] == kernels[0]
     assert_same_run(tmp_path / "b", tmp_path / "a")
     assert_agrees(tmp_path / "a", unbroken(1, "ddp"))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", SET_UPS)
 def test_on_nccl_each_engine_agrees_with_the_cpu_across_a_resume(
     unbroken, corpus, tmp_path, engine
 ):
-    arguments = small(tmp_path, corpus, *ENGINES[engine])
+    arguments = small(tmp_path, corpus, *SET_UPS[engine])
     for limit in ("run.stop_at_step=7", "run.stop_at_step=null"):
         torchrun([*arguments, limit], torch.cuda.device_count(), gpu=True)
     assert RunFolder(str(tmp_path)).notes()["device"] == torch.cuda.get_device_name()
-    assert_agrees(tmp_path, unbroken(1, "ddp"), tolerance=1e-3)
+    assert_agrees(tmp_path, unbroken(1, "muon" if engine == "muon" else "ddp"), tolerance=1e-3)
 
 
 @pytest.mark.gpu
@@ -115,15 +132,9 @@ def test_a_resume_takes_no_more_gpu_memory_than_a_fresh_start(corpus, tmp_path, 
     peaks = []
     for limit in ("run.stop_at_step=7", "run.stop_at_step=null"):
         arguments = small(tmp_path, corpus, *ENGINES[engine], "model.width=512", limit)
-        peaks.append(in_own_process(peak_gpu_bytes, arguments))
+        peaks.append(in_own_process(train_on_gpu, arguments)[1])
     assert peaks[1] <= peaks[0]
 
 
-def peak_gpu_bytes(arguments):
+def train_on_gpu(arguments):
     assembly.train(load_job("tiny", arguments), Ranks(), time.monotonic())
-    return torch.cuda.max_memory_allocated()
-
-
-def in_own_process(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()

@@ -168,12 +168,14 @@ def test_wandb_mirrors_the_record_across_a_resume(corpus, tmp_path):
 
 def test_auto_micro_batch_is_the_largest_power_of_two_that_fits():
     model = build(load_job("tiny").model, 320)
-    sequence = memory.saved_bytes(model, torch.float32, 32)
-    assert memory.saved_bytes(model, torch.float32, 64) == pytest.approx(2 * sequence, rel=0.05)
+    sequence = memory.sequence_bytes(model, torch.float32, 32, False)
+    assert memory.sequence_bytes(model, torch.float32, 64, False) == pytest.approx(
+        2 * sequence, rel=0.05
+    )
     fixed = memory.fixed_bytes(model, torch.device("cpu"))
     for room, expected in [(0, 1), (3, 2), (9, 8), (10_000, 64)]:
         budget = math.ceil((fixed + room * sequence) / 0.85)
-        assert memory.largest_micro_batch(model, torch.float32, 32, budget) == expected
+        assert memory.largest_micro_batch(model, torch.float32, 32, False, budget) == expected
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from ..trainer import hardware
 from ..trainer.assembly import train
 from ..trainer.job_file import job_from
 from ..trainer.metrics import read_rows
-from ..trainer.optimizers import make_optimizer
+from ..trainer.optimizers import make_adamw
 from ..trainer.ranks import Ranks
 from ..trainer.settings import Job
 
@@ -38,7 +38,7 @@ def step_rows(jobs: Sequence[Job], steps: int, scratch: Path) -> Iterator[dict[s
     device = hardware.default_device()
     name = hardware.device_name(device)
     precision = "bf16" if hardware.has_fast_bf16(device) else "fp32"
-    ceiling, _ = _in_own_process(_ceiling, device, hardware.DTYPES[precision])
+    ceiling, _ = in_own_process(_ceiling, device, hardware.DTYPES[precision])
     yield {"name": f"ceiling: {name}, {precision}", "flops": ceiling}
     peak = hardware.peak_flops(name)
 
@@ -54,7 +54,7 @@ def step_rows(jobs: Sequence[Job], steps: int, scratch: Path) -> Iterator[dict[s
             variants["plain eager"] = (_plain, job, device, False)
             variants["plain compiled"] = (_plain, job, device, True)
         for variant, (timing, *arguments) in variants.items():
-            speed, peak_bytes = _in_own_process(timing, *arguments)
+            speed, peak_bytes = in_own_process(timing, *arguments)
             yield {
                 "name": f"{asked.name}: {variant}",
                 "tokens_per_s": speed,
@@ -97,7 +97,7 @@ def _timed_job(job: Job, steps: int, device: torch.device, precision: str, folde
     )
 
 
-def _in_own_process(timing: Callable[..., float], *arguments: Any) -> tuple[float, int]:
+def in_own_process(timing: Callable[..., float], *arguments: Any) -> tuple[float, int]:
     """So that each row has its own peak memory, allocator and compiler state."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_with_peak_memory, timing, *arguments).result()
@@ -130,7 +130,7 @@ def _real_run(job: Job, folder: Path) -> float:
 def _plain(job: Job, device: torch.device, is_compiled: bool) -> float:
     model = build(job.model, _VOCAB).to(device)
     assert isinstance(model, DeltaLM)
-    optimizer = make_optimizer(model, job.optimizer)
+    optimizer = make_adamw(model, job.optimizer)
     rows = max(
         1, (_PLAIN_GPU_TOKENS if device.type == "cuda" else _CPU_TOKENS[0]) // job.data.context
     )

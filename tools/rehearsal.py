@@ -39,7 +39,7 @@ def rehearse(request: dict[str, Any], ranks: Ranks) -> Iterator[dict[str, Any]]:
     model = build(job.model, vocab_size).to(ranks.device)
     step_loss = make_step_loss(model, job, ranks)
     rows = step_loss.split.micro_batch
-    saved = memory.saved_bytes(model, step_loss.dtype, job.data.context)
+    saved = memory.sequence_bytes(model, step_loss.dtype, job.data.context, job.train.recompute)
     yield {
         "micro_batch": rows,
         "needed_bytes": memory.fixed_bytes(model, ranks.device) + rows * saved,

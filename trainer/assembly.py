@@ -13,7 +13,7 @@ from ..data.held_out import Survey, Validation
 from ..data.reader import Reader
 from ..model import LanguageModel, build
 from ..model.catalog import outline
-from ..model.jit import compiled, eager
+from ..model.jit import compiled, eager, recomputing
 from . import hardware
 from .control import Control
 from .ddp import DDPEngine
@@ -22,7 +22,6 @@ from .errors import storage_errors
 from .lead import Lead
 from .loop import Trainer
 from .memory import largest_micro_batch
-from .optimizers import make_optimizer
 from .ranks import Ranks
 from .run_folder import RunFolder
 from .settings import Job
@@ -152,16 +151,15 @@ def make_step_loss(model: LanguageModel, job: Job, ranks: Ranks) -> StepLoss:
         (any_lacks_it,) = ranks.largest(not hardware.has_fast_bf16(ranks.device))
         precision = "fp32" if any_lacks_it else "bf16"
     dtype = hardware.DTYPES[precision]
+    context, recompute = job.data.context, job.train.recompute
     if most == "auto":
         memory = hardware.usable_memory(ranks.device)
-        (negated,) = ranks.largest(-largest_micro_batch(model, dtype, job.data.context, memory))
+        (negated,) = ranks.largest(-largest_micro_batch(model, dtype, context, recompute, memory))
         most = -negated
     split = Split.even(ranks.rank, ranks.count, job.batch_rows, most)
-    return StepLoss(model, split, dtype, compiled if job.train.compile else eager)
+    jit = compiled if job.train.compile else eager
+    return StepLoss(model, split, dtype, recomputing(jit) if recompute else jit)
 
 
 def make_engine(step_loss: StepLoss, job: Job, ranks: Ranks) -> Engine:
-    optimizer = make_optimizer(step_loss.model, job.optimizer)
-    if job.engine.name == "deepspeed":
-        return ZeroEngine(step_loss, optimizer, job.train.clip, ranks, job.engine.zero_stage)
-    return DDPEngine(step_loss, optimizer, job.train.clip, ranks)
+    return (ZeroEngine if job.engine.name == "deepspeed" else DDPEngine)(step_loss, job, ranks)

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..model import DeltaLM
 from ..model.base import Weights
 from ..model.jit import eager
-from ..model.readings import activation_sums, gate_blocks, value_overlaps, without_block
+from ..model.readings import activation_means, value_overlaps, without
 from .engine import Engine
 from .validation import Validator
 
@@ -57,14 +58,14 @@ class Diagnostics:
         moved = {name: _norm(now[name] - old.to(now[name])) for name, old in self._before.items()}
         self._before.clear()
         weights = model.weights(self._engine.step_loss.dtype)
-        sums = self._activation_sums(weights)
-        squares = sums["squares"] / self._tokens
+        means = self._activation_means(weights)
+        squares = means.pop("squares")
         dump = {
             "step": step,
             "loss": (loss := self._loss(weights)),
             "slot_rms": squares.mean(dim=1).sqrt().tolist(),
             "head_rms": squares[1:].sqrt().tolist(),
-            "slot_gradient_rms": (sums["gradient_squares"] / self._tokens).sqrt().tolist(),
+            "slot_gradient_rms": means.pop("gradient_squares").sqrt().tolist(),
             "value_overlap": value_overlaps(model),
             "random_value_overlap": model.config.head_dim / model.config.width,
             **self._gradients,
@@ -72,23 +73,25 @@ class Diagnostics:
             "probes": self._validator.probes(),
         }
         if isinstance(model, DeltaLM):
-            norms = sums["block_norms"] / sums["block_norms"].sum(dim=1, keepdim=True)
+            norms = F.normalize(means.pop("block_norms"), p=1, dim=1)
             shares = [row[:k] for k, row in enumerate(norms.tolist(), start=1)]
             causal: list[list[float]] = [[] for _ in shares]
-            for k, _, columns in gate_blocks(model):
+            for k, _, columns in model.gate_blocks():
                 keep_alive()
-                causal[k - 1].append(self._loss(without_block(weights, k, columns)) - loss)
+                causal[k - 1].append(self._loss(without(weights, f"{k}.gate", columns)) - loss)
             dump |= {"norm_share": shares, "causal": causal, **_agreement(shares, causal)}
-        return dump
+        return dump | {name: values.tolist() for name, values in means.items()}
 
-    def _activation_sums(self, weights: Weights) -> dict[str, Tensor]:
-        model = self._engine.model
-        found = [activation_sums(model, weights, *rows) for rows in self._passes]
-        gathered = self._engine.ranks.gather([{k: v.cpu() for k, v in it.items()} for it in found])
-        passes = [each for of_rank in gathered for each in of_rank]
-        return {
-            key: torch.stack([each[key] for each in passes]).double().sum(0) for key in passes[0]
-        }
+    def _activation_means(self, weights: Weights) -> dict[str, Tensor]:
+        parts = [
+            {
+                name: mean.cpu().double() * (rows[0].numel() / self._tokens)
+                for name, mean in activation_means(self._engine.model, weights, *rows).items()
+            }
+            for rows in self._passes
+        ]
+        parts = [each for of_rank in self._engine.ranks.gather(parts) for each in of_rank]
+        return {name: torch.stack([each[name] for each in parts]).sum(0) for name in parts[0]}
 
     def _loss(self, weights: Weights) -> float:
         model = self._engine.model

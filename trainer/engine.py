@@ -2,15 +2,16 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from ..checkpoints.store import OPTIMIZER_FILE, WEIGHTS_FILE, Checkpoint
-from .optimizers import STATE_KEYS
+from .optimizers import STATE_KEYS, make_adamw
 from .ranks import Ranks
+from .settings import Job
 from .step import StepLoss
 
 
@@ -29,11 +30,9 @@ class Gradient:
 class Engine(ABC):
     """Averages gradients, clips them and updates. Every rank must make every call."""
 
-    def __init__(
-        self, step_loss: StepLoss, optimizer: torch.optim.Optimizer, clip: float, ranks: Ranks
-    ) -> None:
+    def __init__(self, step_loss: StepLoss, job: Job, ranks: Ranks) -> None:
         self.step_loss, self.model, self.ranks = step_loss, step_loss.model, ranks
-        self.optimizer, self._clip = optimizer, clip
+        self.optimizer, self._clip = make_adamw(self.model, job.optimizer), job.train.clip
 
     @abstractmethod
     def _backward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,6 +50,9 @@ class Engine(ABC):
 
     @abstractmethod
     def _set_state(self, parameter: nn.Parameter, key: str, value: Tensor) -> None: ...
+
+    def _state_keys(self, parameter: nn.Parameter) -> Iterable[str]:
+        return STATE_KEYS
 
     def _adopt(self, parameter: nn.Parameter) -> None:  # noqa: B027
         """Take note that a parameter was changed in place."""
@@ -70,13 +72,17 @@ class Engine(ABC):
             group["lr"] = lr
         # Fused AdamW reads two attributes that exist for GradScaler. It divides the gradients by
         # the first, so clipping costs no pass of its own, and does nothing if the second is set.
-        excess = max(1, (gradient.norm + 1e-6) / self._clip) if gradient.is_finite else 1
+        excess = self._excess(gradient)
         for name, value in (("grad_scale", excess), ("found_inf", not gradient.is_finite)):
             setattr(self.optimizer, name, torch.full((), float(value), device=self.ranks.device))
         self._step()
         if gradient.is_finite:
             for parameter in self.model.project():
                 self._adopt(parameter)
+
+    def _excess(self, gradient: Gradient) -> float:
+        """What clipping divides the gradient by."""
+        return max(1, (gradient.norm + 1e-6) / self._clip) if gradient.is_finite else 1
 
     def state(self) -> Iterator[tuple[str, str, Tensor]]:
         """(file, name, whole tensor), one at a time so that ZeRO never holds them all.
@@ -85,13 +91,13 @@ class Engine(ABC):
         """
         for name, parameter in self.model.named_parameters():
             yield WEIGHTS_FILE, name, parameter.detach()
-            for key in STATE_KEYS:
+            for key in self._state_keys(parameter):
                 yield OPTIMIZER_FILE, f"{name}.{key}", self._get_state(parameter, key)
 
     def load_optimizer(self, checkpoint: Checkpoint | None) -> None:
         """From the lead's checkpoint, one tensor at a time."""
         for name, parameter in self.model.named_parameters():
-            for key in STATE_KEYS:
+            for key in self._state_keys(parameter):
                 stored = checkpoint.tensors[OPTIMIZER_FILE][f"{name}.{key}"] if checkpoint else None
                 shape = () if key == "step" else parameter.shape
                 self._set_state(parameter, key, self.ranks.spread(stored, shape, parameter.dtype))

@@ -9,7 +9,17 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
+from ..data.cache import cache_folder
 from .errors import EXPLAINED, exit_code
+
+
+def keep_compiled_code() -> None:
+    """In our cache, as torch's own place is the temporary folder, which a restart may empty.
+
+    Call it before the compiler is imported.
+    """
+    if "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder("compiled"))
 
 
 def main() -> None:
@@ -42,6 +52,7 @@ def as_rank(work: Callable[[], None]) -> NoReturn:
     log_to_console()
     code = 0
     try:
+        keep_compiled_code()
         work()
     except EXPLAINED as error:
         # Every rank has this error. The others leave quietly and with 0, as a failure would make

@@ -1,4 +1,4 @@
-"""Which parameters get which update."""
+"""AdamW, and the state that it keeps."""
 
 import torch
 
@@ -8,16 +8,16 @@ from .settings import OptimizerSettings
 STATE_KEYS = ("step", "exp_avg", "exp_avg_sq")
 
 
-def make_optimizer(model: LanguageModel, settings: OptimizerSettings) -> torch.optim.Optimizer:
-    matrices: list[torch.Tensor] = []
-    others: list[torch.Tensor] = []
-    for name, parameter in model.named_parameters():
-        (matrices if parameter.ndim == 2 and name != "embedding" else others).append(parameter)
+def make_adamw(model: LanguageModel, settings: OptimizerSettings) -> torch.optim.Optimizer:
+    """For every parameter that Muon does not take."""
+    matrices = model.matrices()
+    others = [each for each in model.parameters() if each not in set(matrices)]
+    groups = [
+        {"params": matrices, "weight_decay": settings.weight_decay},
+        {"params": others, "weight_decay": 0.0},
+    ]
     return torch.optim.AdamW(
-        [
-            {"params": matrices, "weight_decay": settings.weight_decay},
-            {"params": others, "weight_decay": 0.0},
-        ],
+        groups[1:] if settings.name == "muon" else groups,
         lr=settings.lr,
         betas=(settings.beta1, settings.beta2),
         fused=True,

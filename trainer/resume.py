@@ -19,6 +19,7 @@ _FREE = (
     "train.micro_batch",
     "train.precision",
     "train.compile",
+    "train.recompute",
     "engine.",
     "validation.",
     "diagnostics.",

@@ -39,17 +39,20 @@ class TrainSettings:
     micro_batch: PositiveInt | Literal["auto"] = "auto"  # the most sequences in one pass
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     compile: bool = True
+    recompute: bool = False  # activations, in the backward pass
     clip: PositiveFloat = 1.0
     skip_steps: tuple[PositiveInt, ...] = ()  # their batches are passed over
 
 
 @dataclass(frozen=True)
 class OptimizerSettings:
-    name: Literal["adamw"] = "adamw"
+    name: Literal["adamw", "muon"] = "adamw"
     lr: PositiveFloat = 4e-4
     beta1: Beta = 0.9
     beta2: Beta = 0.95
     weight_decay: NonNegativeFloat = 0.1
+    momentum: Beta = 0.95  # Muon's
+    muon_lr_scale: PositiveFloat = 1  # Muon's rate over `lr`
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class ScheduleSettings:
 class EngineSettings:
     name: Literal["ddp", "deepspeed"] = "ddp"
     zero_stage: Annotated[int, Field(ge=1, le=2)] = 1
+    wire: Literal["fp32", "bf16"] = "fp32"  # the type in which ranks sum their gradients
 
 
 @dataclass(frozen=True)
@@ -128,6 +132,11 @@ class Job(BaseModel):
             raise ValueError(
                 f"train.batch_tokens {self.train.batch_tokens} is not a multiple of "
                 f"data.context {self.data.context}"
+            )
+        if self.optimizer.name == "muon" and self.engine.name == "deepspeed":
+            raise ValueError(
+                "optimizer.name muon needs whole matrices, which DeepSpeed's ZeRO cuts up; "
+                "set engine.name=ddp, where the ranks share Muon's work"
             )
         plan = self.lr_schedule
         if plan.warmup_steps + plan.decay_steps > plan.steps:

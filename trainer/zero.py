@@ -5,13 +5,13 @@ import os
 import warnings
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from .engine import Engine
 from .optimizers import fill_state
 from .ranks import Ranks
+from .settings import Job
 from .step import StepLoss
 
 _BUCKET_ELEMENTS = 2**26  # DeepSpeed's default takes 2 GB
@@ -26,15 +26,8 @@ def _span(parameter: Any) -> slice | None:
 
 
 class ZeroEngine(Engine):
-    def __init__(
-        self,
-        step_loss: StepLoss,
-        optimizer: torch.optim.Optimizer,
-        clip: float,
-        ranks: Ranks,
-        stage: int,
-    ) -> None:
-        super().__init__(step_loss, optimizer, clip, ranks)
+    def __init__(self, step_loss: StepLoss, job: Job, ranks: Ranks) -> None:
+        super().__init__(step_loss, job, ranks)
         os.environ["DS_ACCELERATOR"] = ranks.device.type
         import deepspeed
 
@@ -45,21 +38,22 @@ class ZeroEngine(Engine):
         self._utils = deepspeed.utils
         self._engine, *_ = deepspeed.initialize(
             model=step_loss,
-            optimizer=optimizer,
+            optimizer=self.optimizer,
             # To DeepSpeed this is float32, with no accumulation and no clipping: those are ours.
             config={
                 "train_micro_batch_size_per_gpu": 1,
                 "gradient_clipping": 0,
+                "communication_data_type": job.engine.wire if ranks.count > 1 else "fp32",
                 "timers": {"throughput": {"enabled": False}},
                 "zero_optimization": {
-                    "stage": stage,
+                    "stage": job.engine.zero_stage,
                     "reduce_bucket_size": _BUCKET_ELEMENTS,
                     "compute_grad_norm": False,
                 },
             },
         )
         # The optimizer's parameters are now this rank's part of each group, flattened.
-        fill_state(optimizer)
+        fill_state(self.optimizer)
         self._engine.optimizer._relink_hp_params_optimizer_state()
         self._spans = {each: ranks.gather(_span(each)) for each in self.model.parameters()}
 
