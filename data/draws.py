@@ -17,6 +17,7 @@ class Purpose(IntEnum):
     HELD_OUT_ORDER = 2
     TRAINING_PROBES = 3
     HELD_OUT_PROBES = 4
+    RECALL = 5
 
 
 class Draws:

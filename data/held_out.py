@@ -15,6 +15,7 @@ from .corpus import Corpus
 from .draws import Draws, Purpose
 from .errors import DataError
 from .probes import Ids, insert_probes
+from .sources import find_source
 from .tokenizer import Tokens
 from .windows import Batch, joined, windows_of
 
@@ -63,12 +64,14 @@ def leading_documents(corpus: Corpus, tokens: int) -> list[Tokens]:
 def hold_out(corpus: Corpus) -> Validation:
     settings, tokenizer = corpus.settings, corpus.tokenizer
     needed = settings.validation_tokens + 1
+    if apart := settings.validation_source:
+        corpus = Corpus(find_source(apart), settings, tokenizer)
     documents = leading_documents(corpus, needed)
     tokens = joined(documents, tokenizer.end_of_text)[:needed]
     if len(tokens) < needed:
         raise DataError(
-            f"data.source has {len(tokens):,} tokens in all, too few to hold out "
-            f"data.validation_tokens={settings.validation_tokens} and train on the rest"
+            f"data.{'validation_' * bool(apart)}source has {len(tokens):,} tokens in all, too few "
+            f"to hold out data.validation_tokens={settings.validation_tokens}"
         )
     windows = windows_of(tokens, settings.context)
     probes = None

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+CHARS = "chars"
+
 Name = Annotated[str, Field(min_length=1)]
 
 
@@ -18,10 +20,13 @@ class DataSettings:
     context: PositiveInt = 1024
     probe_rate: Annotated[float, Field(ge=0, le=0.1)] = 0.002
     validation_tokens: PositiveInt = 10_485_760
+    validation_source: Name | None = None  # None: held out from `source`
     passes: PositiveInt = 1  # the most times that a document may be trained on
     outage_minutes: PositiveFloat = 30
 
     def __post_init__(self) -> None:
+        if self.tokenizer == CHARS and self.probe_rate:
+            raise ValueError(f"probe_rate must be 0 with `{CHARS}`, which has no ids for probes")
         if self.validation_tokens < self.context:
             raise ValueError(
                 f"validation_tokens {self.validation_tokens} is less than one context "

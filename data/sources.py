@@ -5,7 +5,6 @@ import hashlib
 import os
 import posixpath
 import re
-import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,9 +19,9 @@ from . import hub, shards
 from .cache import cached
 from .errors import DataError
 from .files import FORMATS, SourceFile, split_name
+from .made import STDLIB, STDLIB_FOLDER, made_file
 from .network import impatient_pool, patiently
 
-STDLIB = "python-stdlib"
 _LISTING_MINUTES = 2  # short, because a mistyped host looks just like an outage
 _END_BYTES = 2**16
 _NOT_DATA = re.compile(
@@ -78,9 +77,11 @@ class Source:
 def find_source(name: str, known: SourceRecord | None = None) -> Source:
     """List a source. `known` is a run's record: it pins a Hub data set to its first listing."""
     try:
+        if made := made_file(name):
+            return Source([made], SourceRecord(name=name, files=[_record(made)]))
         if hub_name := _as_hub_name(name):
             return _on_hub(name, hub_name, known if known and known.name == name else None)
-        url = os.path.join(sysconfig.get_path("stdlib"), "*.py") if name == STDLIB else name
+        url = str(STDLIB_FOLDER / "*.py") if name == STDLIB else name
         fs, pattern = fsspec.url_to_fs(url)
         files = _matching(fs, pattern, name)
         if index := shards.find_index(files):

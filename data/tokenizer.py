@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from .errors import DataError, Outage
 from .network import patiently
 from .probes import PROBES
-from .settings import DataSettings
+from .settings import CHARS, DataSettings
 
 Tokens = NDArray[np.integer[Any]]
 
@@ -40,7 +40,7 @@ class Tokenizer(ABC):
 
     def decode(self, ids: Iterable[int]) -> str:
         """With end-of-text and probes shown by name."""
-        names = {self.text_vocab_size + index: name for index, name in enumerate(PROBES)}
+        names = {token: name for name, token in self.probe_ids.items()}
         names[self.end_of_text] = "endoftext"
         return "".join(
             "".join(f"<|{names[each]}|>" for each in run)
@@ -52,6 +52,10 @@ class Tokenizer(ABC):
     def byte_count(self, ids: Tokens) -> int:
         """The length in UTF-8 of the text that these ids stand for."""
         return len(self._decode(ids[ids != self.end_of_text].tolist()))
+
+    @property
+    def probe_ids(self) -> dict[str, int]:
+        return dict(zip(PROBES, range(self.text_vocab_size, self.vocab_size), strict=False))
 
     @property
     def vocab_size(self) -> int:
@@ -73,6 +77,37 @@ class ByteTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> bytes:
         return bytes(ids)
+
+
+class CharTokenizer(Tokenizer):
+    """The ZeroPoint paper's 96 ids: printable ASCII and the line end, with no room for probes.
+
+    End-of-text takes the backtick's place, so that reads as `'`. A tab reads as a space, and any
+    other character as `?`.
+    """
+
+    text_vocab_size = vocab_size = 96
+    end_of_text = 95
+    definition = None
+    fingerprint = CHARS
+    _ALPHABET = b"\n" + bytes(range(32, 127)).replace(b"`", b"")
+
+    def __init__(self) -> None:
+        self._ids = np.full(128, self._ALPHABET.index(b"?"), self.dtype)
+        self._ids[list(self._ALPHABET)] = range(len(self._ALPHABET))
+        self._ids[list(b"`\t")] = self._ids[list(b"' ")]
+
+    def encode(self, texts: list[str]) -> list[Tokens]:
+        return [self._ids[np.frombuffer(t.encode("ascii", "replace"), np.uint8)] for t in texts]
+
+    def _decode(self, ids: list[int]) -> bytes:
+        return bytes(self._ALPHABET[each] for each in ids)
+
+
+BUILT_IN: dict[str, type[ByteTokenizer | CharTokenizer]] = {
+    BYTES: ByteTokenizer,
+    CHARS: CharTokenizer,
+}
 
 
 class TrainedTokenizer(Tokenizer):
@@ -119,13 +154,13 @@ class TrainedTokenizer(Tokenizer):
 
 
 def load_tokenizer(settings: DataSettings, kept: bytes | None = None) -> Tokenizer:
-    """`bytes`, a tokenizer.json, a folder with one, or a model on the Hub.
+    """`bytes`, `chars`, a tokenizer.json, a folder with one, or a model on the Hub.
 
     `kept` is a run's own copy, which stands in for the Hub's and for a file that is gone.
     """
     name = settings.tokenizer
-    if name == BYTES:
-        return ByteTokenizer()
+    if name in BUILT_IN:
+        return BUILT_IN[name]()
     path = Path(name).expanduser()
     try:
         if path.exists():
@@ -148,7 +183,7 @@ def _download(name: str) -> bytes:
         path = patiently(lambda: hf_hub_download(name, TOKENIZER_FILE), f"tokenizer {name}", 1)
     except (errors.HfHubHTTPError, errors.HFValidationError) as error:
         raise DataError(
-            f"it is neither `{BYTES}`, nor a path, nor a Hub model with a {TOKENIZER_FILE} "
-            "that your token can read"
+            f"it is neither `{BYTES}`, nor `{CHARS}`, nor a path, nor a Hub model with a "
+            f"{TOKENIZER_FILE} that your token can read"
         ) from error
     return Path(path).read_bytes()

@@ -5,6 +5,7 @@ from .catalog import ModelConfig, build
 from .delta import DeltaConfig, DeltaLM
 from .exported import load
 from .transformer import TransformerConfig, TransformerLM
+from .zeropoint import ZeroPointConfig, ZeroPointLM
 
 __all__ = [
     "DeltaConfig",
@@ -13,6 +14,8 @@ __all__ = [
     "ModelConfig",
     "TransformerConfig",
     "TransformerLM",
+    "ZeroPointConfig",
+    "ZeroPointLM",
     "build",
     "load",
 ]

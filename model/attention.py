@@ -1,4 +1,4 @@
-"""Causal attention with rotary positions, for a whole sequence or one new token at a time."""
+"""Causal attention, for a whole sequence or one new token at a time."""
 
 from dataclasses import dataclass
 
@@ -51,3 +51,33 @@ def attention(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype, past: Past | 
         k, v = _extended(past, k, v)
     is_whole = q.shape == k.shape  # a single new token sees every key
     return F.scaled_dot_product_attention(q, k, v, is_causal=is_whole).transpose(1, 2)
+
+
+def window_attention(q: Tensor, k: Tensor, v: Tensor, window: int, past: Past | None) -> Tensor:
+    """Each token sees the last `window`, its own among them. Shapes are as in `attention`."""
+    length = q.shape[1]
+    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+    if past:
+        earlier, pair = past.stored, torch.stack([k, v])
+        if earlier is not None and length > 1:
+            raise ValueError("after the prompt, tokens come one at a time")
+        pair = pair if earlier is None else torch.cat([earlier, pair], dim=-2)
+        past.stored, past.length = pair[..., -window:, :].clone(), past.length + length
+        if length == 1:
+            return F.scaled_dot_product_attention(q, *past.stored).transpose(1, 2)
+
+    # A block of `window` queries needs only its own keys and the block's before.
+    def blocks(part: Tensor, size: int) -> Tensor:
+        padded = F.pad(part.flatten(0, 1), (0, 0, size - window, -length % window))
+        own = padded.unflatten(1, (-1, window))  # (batch * heads, blocks, window, head_dim)
+        return own if size == window else torch.cat([own[:, :-1], own[:, 1:]], dim=2)
+
+    queries = blocks(q, window)
+    starts = window * torch.arange(queries.shape[1], device=q.device)[:, None, None]
+    key_at = starts + torch.arange(-window, window, device=q.device)
+    age = starts + torch.arange(window, device=q.device)[:, None] - key_at
+    is_seen = (key_at >= 0) & (age >= 0) & (age < window)
+    heads = F.scaled_dot_product_attention(
+        queries, blocks(k, 2 * window), blocks(v, 2 * window), is_seen[None]
+    )
+    return heads.flatten(1, 2)[:, :length].unflatten(0, q.shape[:2]).transpose(1, 2)

@@ -1,33 +1,44 @@
 """The architectures, by the name that `model.kind` gives them."""
 
+import operator
+import pkgutil
 from collections.abc import Mapping
-from typing import Any
+from functools import reduce
+from typing import TYPE_CHECKING, Any, get_type_hints
 
 import torch
 
 from .base import LanguageModel
-from .delta import DeltaConfig, DeltaLM
-from .transformer import TransformerConfig, TransformerLM
+from .shape import Shape
 
-ModelConfig = DeltaConfig | TransformerConfig
+# A class declares its settings as `config`, and those name its kind.
+_CLASSES = [
+    "delta:DeltaLM",
+    "transformer:TransformerLM",
+    "zeropoint:ZeroPointLM",
+]
 
-_ARCHITECTURES: dict[str, tuple[Any, Any]] = {
-    "slotstack": (DeltaConfig, DeltaLM),
-    "transformer": (TransformerConfig, TransformerLM),
+_MODELS = {
+    get_type_hints(model)["config"]: model
+    for model in (pkgutil.resolve_name(f"{__package__}.{name}") for name in _CLASSES)
 }
+_CONFIGS = {config.kind: config for config in _MODELS}
+
+if TYPE_CHECKING:
+    ModelConfig = Shape
+else:
+    ModelConfig = reduce(operator.or_, _MODELS)  # a union, from which a job's `kind` chooses
 
 
 def config_from(settings: Mapping[str, Any]) -> ModelConfig:
-    if settings["kind"] not in _ARCHITECTURES:
+    if settings["kind"] not in _CONFIGS:
         raise ValueError(f"this version of slotstack has no {settings['kind']!r} architecture")
-    config_type, _ = _ARCHITECTURES[settings["kind"]]
-    return config_type(**settings)
+    return _CONFIGS[settings["kind"]](**settings)
 
 
 def build(config: ModelConfig, vocab_size: int) -> LanguageModel:
     """A new model, drawn from torch's global generator."""
-    _, model_type = _ARCHITECTURES[config.kind]
-    return model_type(config, vocab_size)
+    return _MODELS[type(config)](config, vocab_size)
 
 
 def outline(config: ModelConfig, vocab_size: int) -> LanguageModel:

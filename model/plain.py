@@ -1,15 +1,20 @@
-"""The slot-stack's equations, typed straight in: the reference for tests and for timing.
+"""Each architecture's equations, typed straight in: the reference for tests and for timing.
 
-It shares no code with the fast path, so that a mistake in one shows against the other.
+They share no code with the fast paths, so that a mistake in one shows against the other.
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .base import LanguageModel
 from .delta import DeltaLM
+from .transformer import TransformerLM
+from .zeropoint import ZeroPointConfig, ZeroPointLM
 
 
 def _rms(z: Tensor) -> Tensor:
@@ -25,15 +30,16 @@ def _rope(z: Tensor) -> Tensor:
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
 
 
-def plain_logits(model: DeltaLM, idx: Tensor) -> Tensor:
+def _heads(z: Tensor, count: int) -> Tensor:
+    return z.unflatten(-1, (count, -1)).transpose(1, 2)
+
+
+def _slotstack(model: DeltaLM, idx: Tensor) -> Tensor:
     config, p = model.config, dict(model.named_parameters())
     x = math.sqrt(config.width) * F.embedding(idx, p["embedding"])
     slots, h = [x], x
     for layer in (f"layers.{i}." for i in range(config.layers)):
-        q, k, v = (
-            F.linear(h, p[layer + name]).unflatten(-1, (config.heads, -1)).transpose(1, 2)
-            for name in "qkv"
-        )
+        q, k, v = (_heads(F.linear(h, p[layer + name]), config.heads) for name in "qkv")
         v = _rms(v) if config.head_norm == "value" else v
         heads = F.scaled_dot_product_attention(_rope(_rms(q)), _rope(_rms(k)), v, is_causal=True)
         heads = _rms(heads) if config.head_norm == "output" else heads
@@ -44,3 +50,71 @@ def plain_logits(model: DeltaLM, idx: Tensor) -> Tensor:
         slots.append(slot)
         h = x + ffn
     return F.linear(_rms(ffn) * p["final_gain"], p["embedding"], p["head_bias"])
+
+
+def _transformer(model: TransformerLM, idx: Tensor) -> Tensor:
+    x = F.embedding(idx, model.embedding)
+    layer: Any
+    for layer in model.layers:
+        h = _rms(x) * layer.attention_gain
+        q, k, v = (_heads(F.linear(h, w), model.config.heads) for w in (layer.q, layer.k, layer.v))
+        heads = F.scaled_dot_product_attention(_rope(q), _rope(k), v, is_causal=True)
+        x = x + F.linear(heads.transpose(1, 2).flatten(-2), layer.o)
+        h = _rms(x) * layer.ffn_gain
+        x = x + F.linear(F.silu(F.linear(h, layer.gate)) * F.linear(h, layer.up), layer.down)
+    return F.linear(_rms(x) * model.final_gain, model.embedding)
+
+
+def _memory(layer: Any, h: Tensor, config: ZeroPointConfig) -> Tensor:
+    """The paper's loop over chunks of 32."""
+    w, a, v = (_heads(f(h), config.heads) for f in (layer.write, layer.read, layer.value))
+    w, a = w.softmax(-1) if config.write_competition else w.sigmoid(), a.softmax(-1)
+    if config.write_gate:
+        w = w * _heads(layer.gate(h), config.heads).sigmoid()
+    if config.learned_decay:
+        decay = 0.5 + 0.5 * layer.decay.view(config.heads, 1, -1).sigmoid()
+    else:
+        tiers = torch.linspace(0, 1, config.slots) if config.tiered else torch.tensor([0.5])
+        decay = (0.5 ** (1 / (1.5 * (64 / 1.5) ** tiers))).to(layer.value.weight)[None]
+    state = layer.start if config.learned_start else v.new_zeros(config.slots, config.head_dim)
+    reads = []
+    for w_c, a_c, v_c in zip(w.split(32, 2), a.split(32, 2), v.split(32, 2), strict=True):
+        size = v_c.shape[2]
+        i = torch.arange(size, device=h.device)[:, None]
+        scores = ((a_c * decay**i) @ (w_c * decay**-i).mT).tril()
+        reads.append(scores @ v_c + (a_c * decay ** (i + 1)) @ state)
+        state = decay.mT**size * state + (w_c * decay ** (size - 1 - i)).mT @ v_c
+    r = torch.cat(reads, dim=2)
+    return layer.read_norm(r) if config.read_norm else r
+
+
+def _zeropoint(model: ZeroPointLM, idx: Tensor) -> Tensor:
+    config, x = model.config, F.embedding(idx, model.embedding)
+    at = torch.arange(idx.shape[1], device=idx.device)[:, None]
+    if config.positions:
+        column = torch.arange(config.width, device=idx.device, dtype=x.dtype)
+        angles = at / 10_000 ** (column // 2 * 2 / config.width)
+        x = x + torch.where(column % 2 == 0, angles.sin(), angles.cos())
+    layer: Any
+    for layer in model.layers:
+        h = layer.norm(x)
+        if hasattr(layer, "write"):
+            heads = _memory(layer, h, config)
+        else:
+            q, k, v = (_heads(f(h), config.heads) for f in (layer.query, layer.key, layer.value))
+            band = (at >= at.T) & (at - at.T < 32) if config.mixer == "hybrid" else None
+            heads = F.scaled_dot_product_attention(q, k, v, band, is_causal=band is None)
+        x = x + layer.out(heads.transpose(1, 2).flatten(-2))
+        x = x + layer.down(F.gelu(layer.up(layer.ffn_norm(x))))
+    return model.head(model.final_norm(x))
+
+
+PLAIN: dict[str, Callable[[Any, Tensor], Tensor]] = {
+    "slotstack": _slotstack,
+    "transformer": _transformer,
+    "zeropoint": _zeropoint,
+}
+
+
+def plain_logits(model: LanguageModel, idx: Tensor) -> Tensor:
+    return PLAIN[model.config.kind](model, idx)

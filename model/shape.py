@@ -8,6 +8,7 @@ class Shape:
     width: int = 1280
     layers: int = 10
     head_dim: int = 128
+    kind: str = ""  # each architecture narrows it to its own name
 
     def __post_init__(self) -> None:
         self._require_positive("width", "layers", "head_dim")

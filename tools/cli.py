@@ -151,6 +151,7 @@ def report(
 def compare(
     words: Annotated[list[str], typer.Argument(metavar="RUN... --against RUN...")],
     out: Annotated[str | None, typer.Option(help="Also write a report to this page.")] = None,
+    tolerance: Annotated[float, typer.Option(min=0, help="Of the parameter counts.")] = 0.01,
     as_json: AsJson = False,
 ) -> None:
     """Say whether two sets of finished runs differ in loss, or refuse an unfair pair."""
@@ -163,7 +164,7 @@ def compare(
     if not all(sides) or any(word.startswith("--") for side in sides for word in side):
         raise JobError("the form is: slotstack compare RUN... --against RUN... [--json] [--out F]")
     runs, against = ([Record.of(run) for run in side] for side in sides)
-    result = compare(runs, against)
+    result = compare(runs, against, tolerance=tolerance)
     if out:
         from .report import write_report
 
@@ -191,15 +192,19 @@ def evaluate(
     source: Annotated[str | None, typer.Option(help="Default: the validation set.")] = None,
     column: Annotated[str | None, typer.Option(help="The source's text column.")] = None,
     tokens: Annotated[int | None, typer.Option(min=1, help="The most to score.")] = None,
+    context: Annotated[int | None, typer.Option(min=1, help="Default: as in training.")] = None,
     step: Step = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure loss, perplexity and bits per byte."""
     from .trained import Trained
 
-    result = Trained.open(run, step).evaluate(source, column, tokens)
+    result = Trained.open(run, step).evaluate(source, column, tokens, context)
     text = "loss {loss:.4f}  perplexity {perplexity:.2f}  bits per byte {bits_per_byte:.4f}"
-    _show(result, (text + "  ({tokens:,} tokens, step {step})").format(**result), as_json)
+    lines = [(text + "  ({tokens:,} tokens, step {step})").format(**result)]
+    if context:
+        lines += [f"positions {at}: {loss:.4f}" for at, loss in result["loss_by_position"].items()]
+    _show(result, "\n".join(lines), as_json)
 
 
 @app.command()
@@ -272,6 +277,14 @@ def export(
     from .export import export_run
 
     typer.echo(f"exported step {export_run(run, folder, step)} to {folder}")
+
+
+@app.command()
+def golden() -> None:
+    """Print a small ZeroPoint's weights, inputs, states and outputs as JSON, to check a port."""
+    from .golden import golden
+
+    typer.echo(json.dumps(golden()))
 
 
 def main() -> None:

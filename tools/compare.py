@@ -14,7 +14,7 @@ from ..trainer.errors import JobError
 from ..trainer.resume import differences
 from .record import Record
 
-_PARAMETER_TOLERANCE = 0.01
+PARAMETER_TOLERANCE = 0.01
 _CONFIDENCE = 0.95
 _RESAMPLES = 4000
 _LEAST_DOCUMENTS = 2
@@ -49,10 +49,13 @@ def seed_interval(gaps: Sequence[float]) -> Interval | None:
 
 
 def compare(
-    runs: Sequence[Record], against: Sequence[Record], labels: tuple[str, str] | None = None
+    runs: Sequence[Record],
+    against: Sequence[Record],
+    labels: tuple[str, str] | None = None,
+    tolerance: float = PARAMETER_TOLERANCE,
 ) -> dict[str, Any]:
     """A positive gap means that `runs` have the higher loss."""
-    pairs = _fair_pairs(runs, against)
+    pairs = _fair_pairs(runs, against, tolerance)
     ours, theirs = labels or (
         side[0].name + " and others" * (len(side) > 1) for side in (runs, against)
     )
@@ -74,7 +77,10 @@ def compare(
         "runs": _side([a for a, _ in pairs], ours),
         "against": _side([b for _, b in pairs], theirs),
     }
-    return result | {"verdict": verdict(result)}
+    # The ZeroPoint paper's rule, which does not pair the seeds.
+    deviations = [result[side]["seed_deviation"] for side in ("runs", "against")]
+    two_deviations = 2 * max(deviations) if pairs[1:] else None
+    return result | {"two_deviations": two_deviations, "verdict": verdict(result)}
 
 
 def verdict(result: dict[str, Any]) -> str:
@@ -100,11 +106,15 @@ def _validation(record: Record) -> dict[str, Any]:
     return record.validation
 
 
-def _fair_pairs(runs: Sequence[Record], against: Sequence[Record]) -> list[tuple[Record, Record]]:
+def _fair_pairs(
+    runs: Sequence[Record], against: Sequence[Record], tolerance: float
+) -> list[tuple[Record, Record]]:
     """Runs paired by seed, which is what gives two runs the same batches."""
     for record in (*runs, *against):
         _validation(record)
-    faults = [fault for other in (*runs[1:], *against) for fault in _unlike(runs[0], other)]
+    faults = [
+        fault for other in (*runs[1:], *against) for fault in _unlike(runs[0], other, tolerance)
+    ]
     sides = []
     for side in (runs, against):
         sides.append({record.job.run.seed: record for record in side})
@@ -133,11 +143,11 @@ def _fair_pairs(runs: Sequence[Record], against: Sequence[Record]) -> list[tuple
     return pairs
 
 
-def are_matched(parameter_counts: Sequence[int]) -> bool:
-    return max(parameter_counts) <= (1 + _PARAMETER_TOLERANCE) * min(parameter_counts)
+def are_matched(parameter_counts: Sequence[int], tolerance: float) -> bool:
+    return max(parameter_counts) <= (1 + tolerance) * min(parameter_counts)
 
 
-def _unlike(a: Record, b: Record) -> list[str]:
+def _unlike(a: Record, b: Record, tolerance: float) -> list[str]:
     def facts(record: Record) -> dict[str, Any]:
         return {
             "tokens": f"{record.rows[-1]['tokens']:,}",
@@ -149,7 +159,7 @@ def _unlike(a: Record, b: Record) -> list[str]:
     ours, theirs = facts(a), facts(b)
     unlike = [f"{key} ({ours[key]} and {theirs[key]})" for key in ours if ours[key] != theirs[key]]
     sizes = a.notes["parameters"], b.notes["parameters"]
-    if not are_matched(sizes):
+    if not are_matched(sizes, tolerance):
         unlike.insert(0, f"parameters ({sizes[0]:,} and {sizes[1]:,})")
     return [f"{a.name} and {b.name} differ in {', '.join(unlike)}"] if unlike else []
 
@@ -226,6 +236,8 @@ def findings(result: dict[str, Any]) -> list[str]:
     if result["seed_interval"]:
         gaps = ", ".join(f"{gap:+.4f}" for gap in result["gap_by_seed"])
         lines.append(f"95% over seeds: {span(result['seed_interval'])} (by seed: {gaps})")
+        side = "over" if abs(result["gap"]) > result["two_deviations"] else "within"
+        lines.append(f"the gap is {side} two deviations of a side ({result['two_deviations']:.4f})")
     return [*lines, f"verdict: {result['verdict']}"]
 
 

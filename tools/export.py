@@ -3,8 +3,7 @@
 from ..checkpoints.export import write_export
 from ..checkpoints.folder import Folder
 from ..checkpoints.store import WEIGHTS_FILE
-from ..data.probes import PROBES
-from ..data.tokenizer import BYTES, TOKENIZER_FILE
+from ..data.tokenizer import TOKENIZER_FILE
 from ..trainer.errors import storage_errors
 from ..trainer.run_folder import RunFolder
 
@@ -16,9 +15,9 @@ def export_run(run: str, out: str, step: int | None = None) -> int:
         checkpoint = folder.checkpoints.chosen(step, files=(WEIGHTS_FILE,))
         tokenizer = folder.tokenizer(checkpoint.manifest)
     tokens = {
-        "tokenizer": TOKENIZER_FILE if tokenizer.definition else BYTES,
+        "tokenizer": TOKENIZER_FILE if tokenizer.definition else tokenizer.fingerprint,
         "end_of_text": tokenizer.end_of_text,
-        "probes": {name: tokenizer.text_vocab_size + index for index, name in enumerate(PROBES)},
+        "probes": tokenizer.probe_ids,
     }
     files = {TOKENIZER_FILE: tokenizer.definition} if tokenizer.definition else {}
     with storage_errors(out):

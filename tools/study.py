@@ -2,12 +2,21 @@
 
 import json
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, ValidationError
+from pydantic import (
+    BaseModel,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    ValidationError,
+)
+from tabulate import tabulate
 
 from ..checkpoints.folder import Folder
 from ..data.tokenizer import load_tokenizer
@@ -19,11 +28,13 @@ from ..trainer.resume import differences
 from ..trainer.run_folder import RunFolder
 from ..trainer.start import is_finished
 from ..trainer.status import read_status
-from .compare import are_matched, compare
+from .compare import PARAMETER_TOLERANCE, are_matched, compare
 from .compare import describe as describe_comparison
+from .measures import MEASURES
 from .record import Record
 from .report import write_report
 from .spawn import spawn
+from .trained import Trained
 
 Overrides = list[str]  # each `key=value`
 _SHARED = ("data.", "train.steps", "train.batch_tokens", "train.skip_steps")
@@ -38,10 +49,12 @@ class Study(BaseModel, frozen=True, extra="forbid"):
     """The first variant is compared against each of the others."""
 
     variants: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], Variant] = Field(min_length=2)
-    learning_rates: set[PositiveFloat] = Field(min_length=1)
+    learning_rates: set[PositiveFloat] = set()  # none: each job keeps its own
     seeds: set[NonNegativeInt] = Field(min_length=1)
     settings: Overrides = []  # for every run
     sweep_settings: Overrides = []  # for the sweep's runs too, such as fewer steps
+    parameter_tolerance: NonNegativeFloat = PARAMETER_TOLERANCE
+    measure: Literal["positions", "recall"] | None = None
 
 
 @dataclass(frozen=True)
@@ -59,20 +72,22 @@ def run_study(
     study, out = _read(path), (out or f"runs/{path.stem}").rstrip("/")
     rates, seeds = sorted(study.learning_rates), sorted(study.seeds)
 
-    def run_of(variant: str, rate: float, seed: int, is_sweep: bool) -> _Run:
+    def run_of(variant: str, rate: float | None, seed: int, is_sweep: bool) -> _Run:
         chosen = study.variants[variant]
         extra = study.sweep_settings if is_sweep else []
         # Without settings of its own, the sweep's best run is also the first seed's.
-        url = f"{out}/{variant}-{'sweep-' if extra else ''}lr{rate:g}-seed{seed}"
-        own = [f"optimizer.lr={rate}", f"run.seed={seed}", f"run.dir={url}"]
+        parts = variant, extra and "sweep", rate and f"lr{rate:g}", f"seed{seed}"
+        url = f"{out}/{'-'.join(str(part) for part in parts if part)}"
+        own = [*[f"optimizer.lr={rate}"] * bool(rate), f"run.seed={seed}", f"run.dir={url}"]
         settings = [*study.settings, *chosen.settings, *overrides, *extra, *own]
         return _Run(str(find_file(chosen.job, path.parent, but=path)), settings, url)
 
     for is_sweep in (True, False):
-        _check_fair([run_of(each, rates[0], seeds[0], is_sweep) for each in study.variants])
+        firsts = [run_of(each, None, seeds[0], is_sweep) for each in study.variants]
+        _check_fair(firsts, study.parameter_tolerance)
     sweeps: dict[str, dict[str, Any]] = {}
     finals = {}
-    for variant in study.variants:
+    for variant in study.variants if rates else ():
         losses = {
             rate: _final_loss(run_of(variant, rate, seeds[0], True), ranks, say) for rate in rates
         }
@@ -85,14 +100,18 @@ def run_study(
             "is_at_edge": best in (rates[0], rates[-1]),
         }
     for variant in study.variants:
-        runs = [run_of(variant, sweeps[variant]["best"], seed, False) for seed in seeds]
+        runs = [run_of(variant, sweeps.get(variant, {}).get("best"), s, False) for s in seeds]
         for run in runs:
             _final_loss(run, ranks, say)
         finals[variant] = [Record.of(run.url) for run in runs]
 
     first, *others = study.variants
-    comparisons = {other: compare(finals[first], finals[other], (first, other)) for other in others}
-    result = {"sweeps": sweeps, "comparisons": comparisons}
+    comparisons = {
+        other: compare(finals[first], finals[other], (first, other), study.parameter_tolerance)
+        for other in others
+    }
+    figures = {variant: _figures(records, study.measure) for variant, records in finals.items()}
+    result = {"sweeps": sweeps, "comparisons": comparisons, "figures": figures}
     with storage_errors(out):
         Folder(out).write("study.json", json.dumps(result, indent=1).encode())
     for other, comparison in comparisons.items():
@@ -100,6 +119,16 @@ def run_study(
         write_report([*finals[first], *finals[other]], page, comparison)
     say(f"study.json and the report are in {out}")
     return result
+
+
+def _figures(records: Sequence[Record], measure: str | None) -> dict[str, list[float]]:
+    """Each figure of one variant, by seed."""
+    by_seed = [
+        {"val_loss": record.rows[-1]["val_loss"]}
+        | (MEASURES[measure](Trained.open(record.name)) if measure else {})
+        for record in records
+    ]
+    return {name: [each[name] for each in by_seed] for name in by_seed[0]}
 
 
 def _read(path: Path) -> Study:
@@ -110,7 +139,7 @@ def _read(path: Path) -> Study:
         raise JobError(f"{path}: {'; '.join(problems)}") from None
 
 
-def _check_fair(runs: Sequence[_Run]) -> None:
+def _check_fair(runs: Sequence[_Run], tolerance: float) -> None:
     """Refuse now what the comparison would refuse once the runs had been paid for."""
     jobs = [load_job(run.job, run.overrides) for run in runs]
     for other in jobs[1:]:
@@ -119,7 +148,7 @@ def _check_fair(runs: Sequence[_Run]) -> None:
             raise JobError(f"the variants would not get the same batches: {', '.join(unlike)}")
     vocab_size = load_tokenizer(jobs[0].data).vocab_size
     sizes = [outline(job.model, vocab_size).parameter_count() for job in jobs]
-    if not are_matched(sizes):
+    if not are_matched(sizes, tolerance):
         raise JobError(f"the variants differ in parameters: {', '.join(f'{n:,}' for n in sizes)}")
 
 
@@ -156,6 +185,15 @@ def describe(result: dict[str, Any]) -> str:
         )
         edge = ", at the edge of the sweep, so a better one may lie beyond" * sweep["is_at_edge"]
         parts.append(f"{variant}: the best rate is {sweep['best']:g}{edge} ({tried})")
-    return "\n\n".join(
-        ["\n".join(parts), *map(describe_comparison, result["comparisons"].values())]
-    )
+    rows = [
+        {"mean ± deviation": variant} | {name: _spread(values) for name, values in figures.items()}
+        for variant, figures in result["figures"].items()
+    ]
+    comparisons = map(describe_comparison, result["comparisons"].values())
+    summary = tabulate(rows, "keys", disable_numparse=True)
+    return "\n\n".join(filter(None, ["\n".join(parts), *comparisons, summary]))
+
+
+def _spread(values: Sequence[float]) -> str:
+    mean = f"{statistics.fmean(values):.4f}"
+    return f"{mean} ± {statistics.stdev(values):.4f}" if values[1:] else mean

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
-from itertools import islice, takewhile
+from itertools import islice, pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from tqdm import tqdm
 
 from ..checkpoints.store import WEIGHTS_FILE
@@ -16,7 +17,7 @@ from ..data.errors import DataError
 from ..data.held_out import leading_documents
 from ..data.settings import DataSettings
 from ..data.sources import SourceRecord, find_source
-from ..data.tokenizer import BYTES, Tokenizer, load_tokenizer
+from ..data.tokenizer import BUILT_IN, Tokenizer, Tokens, load_tokenizer
 from ..data.windows import joined
 from ..model import LanguageModel, exported
 from ..model.generation import generate
@@ -45,57 +46,71 @@ class Trained:
                 folder = RunFolder(name)
                 checkpoint = folder.checkpoints.chosen(step, files=(WEIGHTS_FILE,))
                 manifest, data = checkpoint.manifest, stored_job(checkpoint.manifest).data
-                model, tokenizer = checkpoint.model().to(device), folder.tokenizer(manifest)
-                return cls(
-                    model, tokenizer, data.context, manifest.step, data, folder.source_record()
-                )
+                model, kept = checkpoint.model().to(device), folder.tokenizer(manifest)
+                return cls(model, kept, data.context, manifest.step, data, folder.source_record())
         try:
             config = exported.read_config(name)
         except ValueError as error:
             raise JobError(str(error)) from error
         if step not in (None, config["step"]):
             raise JobError(f"{name} is an export of step {config['step']} alone")
-        which = BYTES if config["tokenizer"] == BYTES else str(Path(name, config["tokenizer"]))
-        tokenizer = load_tokenizer(DataSettings("-", tokenizer=which))
+        if (which := config["tokenizer"]) in BUILT_IN:
+            tokenizer: Tokenizer = BUILT_IN[which]()
+        else:
+            tokenizer = load_tokenizer(DataSettings("-", tokenizer=str(Path(name, which))))
         tokenizer.end_of_text = config["end_of_text"]
         return cls(exported.load(name, device), tokenizer, config["context"], config["step"])
 
-    def evaluate(self, source: str | None, column: str | None, limit: int | None) -> dict[str, Any]:
-        """On the start of a source's fixed order, which for the run's own is its validation set."""
-        tokens = self._tokens(source, column, limit)
-        rows = -(-(len(tokens) - 1) // self.context)
-        batch = torch.full((2, rows * self.context), IGNORED)
-        batch[0] = 0
-        batch[:, : len(tokens) - 1] = torch.from_numpy(
-            np.stack([tokens[:-1], tokens[1:]]).astype(int)
-        )
-        device = self.model.embedding.device
-        dtype = (
-            torch.bfloat16
-            if device.type == "cuda" and hardware.has_fast_bf16(device)
-            else torch.float32
-        )
-        weights, nats = self.model.weights(dtype), 0.0
-        passes = batch.view(2, rows, -1).split(max(1, chunk_tokens(device) // self.context), dim=1)
+    def evaluate(
+        self,
+        source: str | None = None,
+        column: str | None = None,
+        limit: int | None = None,
+        context: int | None = None,
+    ) -> dict[str, Any]:
+        tokens, device = self.tokens(source, column, limit), self.model.embedding.device
+        batch = self.batch(tokens, context)
+        context = batch.shape[-1]
+        is_bf16 = device.type == "cuda" and hardware.has_fast_bf16(device)
+        weights = self.model.weights(torch.bfloat16 if is_bf16 else torch.float32)
+        nats = torch.zeros(context, dtype=torch.float64, device=device)  # by position
+        passes = batch.split(max(1, chunk_tokens(device) // context), dim=1)
         for inputs, targets in tqdm(passes, disable=None, leave=False):
-            losses, _ = self.model.scores(weights, inputs.to(device), targets.to(device), eager)
-            nats += losses.double().sum().item()
+            nats += self.model.scores(weights, inputs, targets, eager)[0].double().sum(0)
+        counts, total = (batch[1] != IGNORED).sum(0), nats.sum().item()
         count, size = len(tokens) - 1, self.tokenizer.byte_count(tokens[1:])
+        edges = [0, *takewhile(context.__gt__, (4**power for power in range(3, 32))), context]
         return {
             "step": self.step,
             "tokens": count,
             "bytes": size,
-            "loss": nats / count,
-            "perplexity": math.exp(min(700, nats / count)),
-            "bits_per_byte": nats / math.log(2) / size,
+            "loss": total / count,
+            "perplexity": math.exp(min(700, total / count)),
+            "bits_per_byte": total / math.log(2) / size,
+            "loss_by_position": {
+                f"{start}-{end - 1}": (nats[start:end].sum() / counts[start:end].sum()).item()
+                for start, end in pairwise(edges)
+            },
         }
 
-    def _tokens(self, source: str | None, column: str | None, limit: int | None) -> Any:
+    def batch(self, tokens: Tokens, context: int | None = None) -> Tensor:
+        """Inputs and targets, (2, rows, context), with the last row filled up unscored."""
+        context = min(context or self.context, len(tokens) - 1)
+        ids = torch.from_numpy(tokens.astype(int)).to(self.model.embedding.device)
+        filling = 0, -(len(ids) - 1) % context
+        rows = [F.pad(ids[:-1], filling), F.pad(ids[1:], filling, value=IGNORED)]
+        return torch.stack(rows).view(2, -1, context)
+
+    def tokens(
+        self, source: str | None = None, column: str | None = None, limit: int | None = None
+    ) -> Tokens:
+        """The start of a source's fixed order, which for the run's own is its validation set."""
         if source is None:
-            if self.data is None:
+            if (settings := self.data) is None:
                 raise JobError("an export has no validation set; name a text with --source")
-            settings, found = self.data, find_source(self.data.source, self.source)
-            if self.source and (changes := found.record.changes_since(self.source)):
+            known = None if settings.validation_source else self.source
+            found = find_source(settings.validation_source or settings.source, known)
+            if known and (changes := found.record.changes_since(known)):
                 raise DataError(f"{settings.source} is not as it was in training: {changes[0]}")
             held_out = settings.validation_tokens // self.context * self.context
             limit = min(limit or held_out, held_out)

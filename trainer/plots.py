@@ -19,7 +19,7 @@ def png(figure: Figure) -> io.BytesIO:
     return picture
 
 
-def _heat_map(axes: Axes, rows: Rows, title: str, x_label: str, y_label: str, **style: Any) -> None:
+def heat_map(axes: Axes, rows: Rows, title: str, x_label: str, y_label: str, **style: Any) -> None:
     """Row 0 is layer 1. Rows may be ragged."""
     grid = np.full((len(rows), max(map(len, rows))), np.nan)
     for line, row in zip(grid, rows, strict=True):
@@ -33,15 +33,21 @@ def _heat_map(axes: Axes, rows: Rows, title: str, x_label: str, y_label: str, **
 
 
 def heat_maps(dump: dict[str, Any]) -> Figure:
-    """Head RMS and, for a slot-stack, norm-share beside causal dependence."""
-    has_gates = "causal" in dump
-    figure = Figure((11 if has_gates else 4, 3), layout="constrained")
-    *gates, heads = figure.subplots(1, 3 if has_gates else 1, squeeze=False)[0]
-    if has_gates:
+    """Head RMS, beside what only this architecture has."""
+    panels = 3 if "causal" in dump else 4 if "half_lives" in dump else 1
+    figure = Figure((min(11, 4 * panels), 3), layout="constrained")
+    *own, heads = figure.subplots(1, panels, squeeze=False)[0]
+    if "causal" in dump:
         labels = "source slot", "gate of layer"
-        _heat_map(gates[0], dump["norm_share"], "norm-share", *labels, vmin=0, vmax=1)
+        heat_map(own[0], dump["norm_share"], "norm-share", *labels, vmin=0, vmax=1)
         # Fixed, so that dumps can be compared, and logarithmic, as effects span decades.
         scale = SymLogNorm(linthresh=0.01, vmin=0, vmax=10)
-        _heat_map(gates[1], dump["causal"], "causal: rise in loss (nats)", *labels, norm=scale)
-    _heat_map(heads, dump["head_rms"], "head RMS", "head", "layer", vmin=0)
+        heat_map(own[1], dump["causal"], "causal: rise in loss (nats)", *labels, norm=scale)
+    elif "half_lives" in dump:
+        titles = {"half_lives": "half-life (tokens)", "write_use": "written", "read_use": "read"}
+        for axes, (key, title) in zip(own, titles.items(), strict=True):
+            rows = [head for layer in dump[key] for head in layer]
+            norm = "log" if key == "half_lives" else "linear"
+            heat_map(axes, rows, title, "memory slot", "heads, layer by layer", norm=norm)
+    heat_map(heads, dump["head_rms"], "head RMS", "head", "layer", vmin=0)
     return figure

@@ -2,6 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from typing import Literal
+
+Decay = Literal["sqrt", "cosine"]
 
 
 @dataclass(frozen=True)
@@ -10,6 +13,8 @@ class Schedule:
     steps: int
     warmup_steps: int
     decay_steps: int
+    decay: Decay = "sqrt"
+    floor: float = 0  # the share of the peak that the decay heads for
 
     @property
     def last_stable_step(self) -> int:
@@ -20,4 +25,5 @@ class Schedule:
         if step < self.warmup_steps:
             return self.peak * step / self.warmup_steps
         decayed = max(0, step - self.last_stable_step) / (self.decay_steps + 1)
-        return self.peak * (1 - math.sqrt(decayed))
+        lost = math.sqrt(decayed) if self.decay == "sqrt" else math.sin(math.pi / 2 * decayed) ** 2
+        return self.peak * (1 - (1 - self.floor) * lost)

@@ -18,7 +18,7 @@ from pydantic import (
 
 from ..data.settings import DataSettings, Name
 from ..model import DeltaConfig, ModelConfig
-from .schedule import Schedule
+from .schedule import Decay, Schedule
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -58,7 +58,9 @@ class OptimizerSettings:
 @dataclass(frozen=True)
 class ScheduleSettings:
     warmup_steps: NonNegativeInt | None = None  # None: 2% of train.steps
-    decay_steps: NonNegativeInt | None = None  # None: 20%
+    decay_steps: NonNegativeInt | None = None  # None: 20%, or all after warm-up for a cosine
+    decay: Decay = "sqrt"
+    floor: Annotated[float, Field(ge=0, le=1)] = 0
 
 
 @dataclass(frozen=True)
@@ -156,17 +158,11 @@ class Job(BaseModel):
 
     @property
     def lr_schedule(self) -> Schedule:
-        steps, warmup, decay = (
-            self.train.steps,
-            self.schedule.warmup_steps,
-            self.schedule.decay_steps,
-        )
-        return Schedule(
-            peak=self.optimizer.lr,
-            steps=steps,
-            warmup_steps=steps // 50 if warmup is None else warmup,
-            decay_steps=steps // 5 if decay is None else decay,
-        )
+        steps, asked = self.train.steps, self.schedule
+        warmup = steps // 50 if asked.warmup_steps is None else asked.warmup_steps
+        usual_decay = max(0, steps - warmup) if asked.decay == "cosine" else steps // 5
+        decay = usual_decay if asked.decay_steps is None else asked.decay_steps
+        return Schedule(self.optimizer.lr, steps, warmup, decay, asked.decay, asked.floor)
 
     def is_milestone(self, step: int) -> bool:
         """Whether this step is saved and kept for good. The last before decay always is."""

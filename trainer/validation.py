@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ..data.held_out import Validation
-from ..data.probes import PROBES
 from ..data.tokenizer import Tokenizer
 from ..data.windows import Batch
 from .step import StepLoss
@@ -43,7 +42,7 @@ class Validator:
         device = step_loss.model.embedding.device
         self.text = as_tensor(validation.text).to(device)
         self._probed = as_tensor(validation.probes).to(device) if validation.probes else None
-        self._end_of_text, self._first_probe_id = tokenizer.end_of_text, tokenizer.text_vocab_size
+        self._end_of_text, self._probe_ids = tokenizer.end_of_text, tokenizer.probe_ids
         self._step_loss = step_loss
 
     def measure(
@@ -67,7 +66,7 @@ class Validator:
         if self._probed is None or (scores := score(self._step_loss, self._probed)) is None:
             return {}
         figures = {}
-        for token, name in enumerate(PROBES, start=self._first_probe_id):
+        for name, token in self._probe_ids.items():
             losses, margins = scores[:, self._probed[0] == token].double()
             if len(losses):
                 figures[name] = {

@@ -1,0 +1,38 @@
+"""`slotstack golden`: a small ZeroPoint and what it computes, for checking a port."""
+
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from ..model import ZeroPointConfig, ZeroPointLM
+from ..model.attention import Past
+
+_CONFIG = ZeroPointConfig(width=8, layers=2, head_dim=4, slots=3)
+_VOCAB, _TOKENS = 11, 70  # two chunks and a part
+_STATES_AFTER = (1, 2, 32, 33, _TOKENS)
+
+
+@torch.no_grad()
+def golden() -> dict[str, Any]:
+    """Token by token in float64, from weights that any float type holds exactly."""
+    generator = torch.Generator().manual_seed(0)
+    model = ZeroPointLM(_CONFIG, _VOCAB).double()
+    for name, parameter in model.named_parameters():
+        steps = torch.randint(-64, 65, parameter.shape, generator=generator)
+        parameter.copy_(steps / (16 if name.endswith("decay") else 64))
+    inputs = torch.randint(_VOCAB, (_TOKENS,), generator=generator)
+    weights, past = model.fold(), [Past(0) for _ in model.layers]
+    logits, states = [], {}
+    for seen, token in enumerate(inputs, start=1):
+        logits.append(model.logits(weights, model.features(weights, token.view(1, 1), past=past)))
+        if seen in _STATES_AFTER:
+            states[seen] = [each.stored[0].tolist() for each in past if each.stored is not None]
+    return {
+        "model": asdict(_CONFIG),
+        "vocab_size": _VOCAB,
+        "weights": {name: each.tolist() for name, each in model.named_parameters()},
+        "inputs": inputs.tolist(),
+        "states": states,
+        "logits": torch.cat(logits)[:, 0].tolist(),
+    }
