@@ -18,6 +18,9 @@ class Purpose(IntEnum):
     TRAINING_PROBES = 3
     HELD_OUT_PROBES = 4
     RECALL = 5
+    ANALYSIS = 6
+    MINIMAL_PAIRS = 7
+    TREEBANK_SPLIT = 8
 
 
 class Draws:

@@ -10,9 +10,11 @@ from .draws import Draws
 Ids = NDArray[np.int32]
 Indices = NDArray[np.int64]
 
-PROBES = ("self", "prev", "first", "dup", "b16", "b128", "b512")
+# How far back the answer lies, or for `dup` the token in question.
+LAGS = {"self": 0, "prev": 1, "first": 0, "dup": 1, "b16": 16, "b128": 128, "b512": 512}
+PROBES = tuple(LAGS)
 _SELF, _FIRST, _DUP = (PROBES.index(name) for name in ("self", "first", "dup"))
-_LAG = np.array([0, 1, 0, 1, 16, 128, 512])  # to the answer, or for `dup` to the token in question
+_LAG = np.array([*LAGS.values()])
 _EARLIEST = np.array([1, 1, 1, 2, 16, 128, 512])  # position 0 stays text, as `first` asks for it
 _TRIES = 64  # then a probe with no place, such as `dup` where no token repeats, is left out
 

@@ -109,10 +109,14 @@ class DeltaLM(LanguageModel):
         depth, weights = len(self.layers), self.fold()
         if [slot.shape for slot in slots] != [slots[0].shape] * (depth + 1):
             raise ValueError(f"this takes {depth + 1} slots of one shape, as `run` keeps them")
+        stream = self.stream_from(weights, slots[0], slots)
+        return self.logits(weights, self.read_out(weights, (stream,), eager))
+
+    def stream_from(self, weights: Weights, x: Tensor, slots: Sequence[Tensor]) -> Tensor:
+        """The output of layer k, if its FFN read these as slots 0 to k."""
         buffer = torch.cat(list(slots[:-1]), dim=-1)
-        carry: Carry = slots[0], slots[0], slots[-2], buffer[..., : -self.config.width], buffer
-        carry = self.mix(weights, depth, carry, slots[-1], eager)
-        return self.logits(weights, self.read_out(weights, carry, eager))
+        carry = x, x, slots[-2], buffer[..., : -self.config.width], buffer
+        return self.mix(weights, len(slots) - 1, carry, slots[-1], eager)[0]
 
     def gate_blocks(self) -> Iterator[tuple[int, int, slice]]:
         """(layer k, slot j, the columns of gate k that read slot j)."""

@@ -1,6 +1,7 @@
 """The report's charts."""
 
 import base64
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from matplotlib.figure import Figure
 
 from ..data.probes import PROBES
 from ..trainer.plots import png
+from .analysis.tables import Table
 from .record import Record
 
 _MOST_POINTS = 1000
@@ -124,4 +126,39 @@ def comparison(result: dict[str, Any]) -> Figure:
         axes.ticklabel_format(axis="x", scilimits=(-2, 4))
     grid[0].set(ylabel="val_loss")
     _legend(figure, grid[0].lines, [side["label"] for side in sides])
+    return figure
+
+
+def of_tables(tables: Sequence[Table]) -> Figure | None:
+    """A panel for each of an analysis's tables that asks for one."""
+    if not (drawn := [table for table in tables if table.picture and table.rows]):
+        return None
+    columns = 2 if len(drawn) in (1, 2, 4) or drawn[1].picture == "lines" else 3
+    figure, grid = _grid(-(-len(drawn) // columns), columns, height=3.2)
+    for axes in grid[len(drawn) :]:
+        axes.remove()
+    for axes, table in zip(grid, drawn, strict=False):
+        labels, names = list(table.rows), table.columns
+        values = np.array([[row.get(n) for n in names] for row in table.rows.values()], float)
+        axes.set_title(textwrap.fill(table.title, 100 // columns), size=10, parse_math=False)
+        if table.picture == "map":
+            reach = np.nanmax(abs(values)) or 1
+            image = axes.imshow(values, cmap="RdBu_r", vmin=-reach, vmax=reach, aspect="auto")
+            figure.colorbar(image)
+            axes.grid(False)
+            every = -(-len(labels) // 20)
+            axes.set_yticks(range(0, len(labels), every), labels[::every], size=8)
+            labels = names
+        else:
+            width = 0.8 / len(names)
+            for n, (name, series) in enumerate(zip(names, values.T, strict=True)):
+                if table.picture == "lines":
+                    axes.plot(series, ".-", label=name)
+                else:
+                    axes.bar(
+                        np.arange(len(series)) + (n + 0.5) * width - 0.4, series, width, label=name
+                    )
+            axes.legend(fontsize=8, frameon=False)
+        is_crowded = sum(map(len, labels)) > 110 // columns
+        axes.set_xticks(range(len(labels)), labels, size=8, rotation=40 * is_crowded)
     return figure

@@ -22,10 +22,13 @@ JobName = Annotated[
     str, typer.Argument(metavar="JOB", help="A YAML file, a shipped job, or a run.")
 ]
 Run = Annotated[str, typer.Argument(metavar="RUN", help="A run folder: a path or an fsspec URL.")]
-Model = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or an export.")]
+Model = Annotated[str, typer.Argument(metavar="RUN", help="A run, a checkpoint or an export.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")]
 Nproc = Annotated[int | None, typer.Option(min=1, help="Ranks. Default: one for each GPU.")]
 Step = Annotated[int | None, typer.Option(help="The checkpoint's step. Default: the newest.")]
+Source = Annotated[str | None, typer.Option(help="The text. Default: the validation set.")]
+Column = Annotated[str | None, typer.Option(help="The source's text column.")]
+Page = Annotated[str | None, typer.Option(help="Also write a report to this page.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -150,7 +153,7 @@ def report(
 @app.command(context_settings={"ignore_unknown_options": True})
 def compare(
     words: Annotated[list[str], typer.Argument(metavar="RUN... --against RUN...")],
-    out: Annotated[str | None, typer.Option(help="Also write a report to this page.")] = None,
+    out: Page = None,
     tolerance: Annotated[float, typer.Option(min=0, help="Of the parameter counts.")] = 0.01,
     as_json: AsJson = False,
 ) -> None:
@@ -186,11 +189,41 @@ def study(
     typer.echo(describe(run_study(name, overrides or (), out, rank_count(nproc), typer.echo)))
 
 
+@app.command()
+def analyze(
+    analysis: Literal[
+        "heads", "patch", "sources", "additive", "linguistic", "margin", "circuits", "all"
+    ],
+    run: Model,
+    against: Annotated[str | None, typer.Option(help="A model to set beside it.")] = None,
+    treebank: Annotated[str | None, typer.Option(help="For linguistic: a CoNLL-U file.")] = None,
+    old: Annotated[str | None, typer.Option(help="For patch: the prompt that is run.")] = None,
+    new: Annotated[str | None, typer.Option(help="The prompt that lends its heads.")] = None,
+    source: Source = None,
+    column: Column = None,
+    tokens: Annotated[int, typer.Option(min=1, help="The most text to use.")] = 32_768,
+    step: Step = None,
+    out: Page = None,
+    as_json: AsJson = False,
+) -> None:
+    """Open a model: ablate, patch and probe its heads, slots and gates."""
+    from .analysis.command import Request, Subject, analyze, describe, sections
+    from .report import check_page_name, write_report
+
+    request = Request(analysis, treebank, old, new)
+    if out:
+        check_page_name(out)
+    result = analyze(request, Subject.open(run, step, source, column, tokens), run, against)
+    _show(result, describe(result), as_json)
+    if out:
+        write_report([], out, analyses=list(sections(result)))
+
+
 @app.command("eval")
 def evaluate(
     run: Model,
-    source: Annotated[str | None, typer.Option(help="Default: the validation set.")] = None,
-    column: Annotated[str | None, typer.Option(help="The source's text column.")] = None,
+    source: Source = None,
+    column: Column = None,
     tokens: Annotated[int | None, typer.Option(min=1, help="The most to score.")] = None,
     context: Annotated[int | None, typer.Option(min=1, help="Default: as in training.")] = None,
     step: Step = None,

@@ -13,17 +13,25 @@ from ..trainer.errors import JobError, storage_errors
 from ..trainer.plots import heat_maps
 from ..trainer.spikes import largest_gradient
 from . import charts, compare
+from .analysis.tables import Table
 from .record import Record
 
 _MOST_HEAT_MAPS = 4  # a run, spread over its dumps
 
 
-def write_report(
-    records: Sequence[Record], out: str, comparison: dict[str, Any] | None = None
-) -> None:
-    folder, name = posixpath.split(out)
-    if not name.lower().endswith((".html", ".htm")):
+def check_page_name(out: str) -> None:
+    if not out.lower().endswith((".html", ".htm")):
         raise JobError(f"the report is a web page, so {out} should end in .html")
+
+
+def write_report(
+    records: Sequence[Record],
+    out: str,
+    comparison: dict[str, Any] | None = None,
+    analyses: Sequence[tuple[str, Sequence[Table]]] = (),
+) -> None:
+    check_page_name(out)
+    folder, name = posixpath.split(out)
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["picture"] = charts.as_data_url
     environment.filters["number"] = lambda value: "-" if value is None else f"{value:.4g}"
@@ -31,7 +39,8 @@ def write_report(
     template = environment.from_string(files(__package__).joinpath("report.html").read_text())
     page = template.render(
         runs=[_section(record) for record in records],
-        training=charts.training(records),
+        training=records and charts.training(records),
+        analyses=[(title, tables, charts.of_tables(tables)) for title, tables in analyses],
         probes=charts.probes(records),
         comparison=comparison
         and {

@@ -1,6 +1,7 @@
 """A trained model with its tokenizer, from a run or from an export: `eval` and `generate`."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise, takewhile
 from pathlib import Path
@@ -40,7 +41,12 @@ class Trained:
 
     @classmethod
     def open(cls, name: str, step: int | None = None) -> "Trained":
+        """A run, one of its checkpoints' folders, or an export."""
         device = hardware.default_device()
+        if inside := re.fullmatch(r"(?:(.*)/)?checkpoints/step_(\d+)/?", name):
+            if step not in (None, int(inside[2])):
+                raise JobError(f"{name} is not the checkpoint of step {step}")
+            name, step = inside[1] or ".", int(inside[2])
         if not Path(name, exported.CONFIG_FILE).expanduser().is_file():
             with storage_errors(name):
                 folder = RunFolder(name)

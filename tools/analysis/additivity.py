@@ -1,0 +1,78 @@
+"""`additive`: whether an additive stream could do what the gates do.
+
+A layer that reads a sum reads every source through one matrix, times a number for each source.
+That is a gate of rank 1 along its blocks. Each control removes as much energy from each gate.
+"""
+
+import statistics
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...model.trace import Trace
+from .subject import TEXT, Result, Subject
+from .tables import Table
+
+_RANDOM_DRAWS = 3
+
+
+def block_rank_1(gate: Tensor) -> Tensor:
+    blocks = gate.unflatten(1, (-1, len(gate))).double()  # (width, slots, width)
+    mix = torch.linalg.eigh(torch.einsum("ajb,akb->jk", blocks, blocks)).eigenvectors[:, -1]
+    return torch.einsum("ajb,j,k->akb", blocks, mix, mix).flatten(1).to(gate.dtype)
+
+
+def _removing(gate: Tensor, directions: Tensor) -> Tensor:
+    """Less these orthonormal input directions in turn, the last in part, to match rank 1's loss."""
+    wanted = (gate - block_rank_1(gate)).double().square().sum()
+    along = gate @ directions
+    energies = along.double().square().sum(0)
+    remaining = wanted - (energies.cumsum(0) - energies)
+    amounts = (remaining / energies).nan_to_num().clamp(0, 1).sqrt()
+    return gate - (along * amounts.to(gate.dtype)) @ directions.T
+
+
+def random_subspace(gate: Tensor, seed: int = 0) -> Tensor:
+    size, generator = gate.shape[1], torch.Generator().manual_seed(seed)
+    return _removing(gate, torch.linalg.qr(torch.randn(size, size, generator=generator).to(gate)).Q)
+
+
+def smallest_singular_values(gate: Tensor) -> Tensor:
+    return _removing(gate, torch.linalg.svd(gate, full_matrices=False).Vh.flip(0).T)
+
+
+def permuted(gate: Tensor) -> Tensor:
+    """Each block reads the next slot, and the last reads the first."""
+    return gate.roll(len(gate), dims=1)
+
+
+def additive(subject: Subject) -> Result:
+    names = [f"{k}.gate" for k in range(1, len(subject.slotstack("additive").layers) + 1)]
+    gates = {name: subject.weights[name] for name in names}
+    energy = sum(gate.double().square().sum().item() for gate in gates.values())
+
+    def measured(label: str, alter: Callable[[Tensor], Tensor]) -> dict[str, float]:
+        altered = {name: alter(gate) for name, gate in gates.items()}
+        moved = sum((altered[n] - gates[n]).double().square().sum().item() for n in names)
+        change = partial(Trace.with_weights, weights=subject.weights | altered)
+        return {"rise": subject.sweep([change], label).rises[TEXT][0], "energy": moved / energy}
+
+    draws = [measured("random", partial(random_subspace, seed=n)) for n in range(_RANDOM_DRAWS)]
+    return {
+        "block_rank_1": measured("rank 1", block_rank_1),
+        "random_subspace": {key: statistics.fmean(d[key] for d in draws) for key in draws[0]}
+        | {"deviation": statistics.stdev(draw["rise"] for draw in draws)},
+        "smallest_singular_values": measured("truncated", smallest_singular_values),
+        "blocks_permuted": measured("permuted", permuted),
+    }
+
+
+def tables(result: Result) -> list[Table]:
+    labels = {"rise": "rise in text loss", "energy": "energy changed", "deviation": "deviation"}
+    rows = {
+        name.replace("_", " "): {labels[key]: value for key, value in figures.items()}
+        for name, figures in result.items()
+    }
+    return [Table("Every gate altered at once", rows, picture="bars")]

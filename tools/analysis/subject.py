@@ -1,0 +1,145 @@
+"""A model and the text that it is examined on."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ...data.draws import Draws, Purpose
+from ...data.probes import insert_probes
+from ...data.tokenizer import Tokens
+from ...data.windows import windows_of
+from ...model import DeltaLM, loss
+from ...model.jit import eager
+from ...model.trace import Trace
+from ...trainer.errors import JobError
+from ..trained import Trained
+
+Result = dict[str, Any]
+Change = Callable[[Trace], Tensor]  # reruns a trace with something altered
+
+TEXT = "text"
+TOKENS = 32_768
+PASS_TOKENS = 4096
+_PROBE_RATE = 0.02
+_TEXT_STRIDE = 8  # logits cost a quarter of a pass, so text is scored at every eighth position
+
+
+class Inapplicable(JobError):
+    """The analysis needs something that this model or request lacks."""
+
+
+class Subject:
+    def __init__(self, trained: Trained, text: Tokens) -> None:
+        self.model, self.tokenizer, self.step = trained.model, trained.tokenizer, trained.step
+        self.context, self.text = trained.context, text
+        self.weights = self.model.weights(torch.float32)
+        self.device = self.model.embedding.device
+        self.heads = [
+            (layer, head)
+            for layer in range(1, len(self.model.layers) + 1)
+            for head in range(self.model.config.heads)
+        ]
+        had_probes = not trained.data or trained.data.probe_rate > 0
+        self.probe_ids = self.tokenizer.probe_ids if had_probes else {}
+        if len(text) <= 2 * self.context:
+            raise JobError(
+                f"the text has {len(text) - 1:,} tokens, and the analyses need two sequences of "
+                f"{self.context}; see --tokens and --source"
+            )
+
+    @classmethod
+    def open(
+        cls,
+        name: str,
+        step: int | None = None,
+        source: str | None = None,
+        column: str | None = None,
+        tokens: int = TOKENS,
+    ) -> "Subject":
+        """A run, a checkpoint's folder or an export, on its validation text or on `source`."""
+        trained = Trained.open(name, step)
+        return cls(trained, trained.tokens(source, column, tokens))
+
+    def beside(self, name: str) -> "Subject":
+        """Another model, on the same text."""
+        other = Trained.open(name)
+        if (other.tokenizer.fingerprint, other.context) != (
+            self.tokenizer.fingerprint,
+            self.context,
+        ):
+            raise JobError(
+                f"{name} has another tokenizer or context, so it cannot get the same text"
+            )
+        return Subject(other, self.text)
+
+    def slotstack(self, analysis: str) -> DeltaLM:
+        if not isinstance(self.model, DeltaLM):
+            raise Inapplicable(
+                f"`{analysis}` examines gates that read a stack of slots, "
+                f"and a {self.model.config.kind} has none"
+            )
+        return self.model
+
+    def probed(self, draw: int = 0) -> Tensor:
+        """The text with probes put in: inputs and targets, (2, rows, context)."""
+        windows, rate = windows_of(self.text, self.context), _PROBE_RATE * bool(self.probe_ids)
+        draws = Draws(Purpose.ANALYSIS, draw)
+        batch = insert_probes(windows, rate, self.tokenizer.text_vocab_size, draws)
+        return torch.from_numpy(np.stack(batch)).long().to(self.device)
+
+    def passes(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """(rows, length) tensors, as many rows at a time as are run at once."""
+        rows = max(1, PASS_TOKENS // tensors[0].shape[1])
+        return zip(*(each.split(rows) for each in tensors), strict=True)
+
+    @cached_property
+    def _sample(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Inputs, targets, and which positions are scored."""
+        inputs, targets = self.probed()
+        row, position = (torch.arange(size, device=self.device) for size in inputs.shape)
+        is_probe = inputs >= self.tokenizer.text_vocab_size
+        return inputs, targets, is_probe | ((row[:, None] + position) % _TEXT_STRIDE == 0)
+
+    def sweep(self, changes: Sequence[Change], label: str) -> "Effects":
+        (inputs, _, read), weights = self._sample, self.weights
+        passes, parts = list(self.passes(*self._sample)), []
+        with tqdm(desc=label, total=len(passes) * len(changes), disable=None, leave=False) as bar:
+            for idx, targets, scored in passes:
+                trace, losses = Trace(self.model, weights, idx, scored), []
+                head = weights["head"], weights["head_bias"], targets[scored]
+                for change in (Trace.edited, *changes):
+                    losses.append(loss.scores(change(trace), *head, eager)[0].cpu())
+                    bar.update(change is not Trace.edited)
+                parts.append(torch.stack(losses))
+        asked = inputs[read].cpu()
+        groups = {TEXT: asked < self.tokenizer.text_vocab_size}
+        groups |= {name: asked == id_ for name, id_ in self.probe_ids.items() if id_ in asked}
+        return Effects(torch.cat(parts, dim=1).double(), groups, read.nonzero()[:, 0].cpu())
+
+    def by_layer(self, values: Sequence[Any]) -> list[list[Any]]:
+        """From a value for each of `heads` to a row for each layer."""
+        width = self.model.config.heads
+        return [list(values[start : start + width]) for start in range(0, len(values), width)]
+
+
+class Effects:
+    """Of some changes on the loss, for the text and for each probe."""
+
+    def __init__(self, losses: Tensor, groups: dict[str, Tensor], rows: Tensor) -> None:
+        self._rises, self._groups, self._rows = losses[1:] - losses[0], groups, rows
+        self.clean = {name: losses[0, where].mean().item() for name, where in groups.items()}
+        self.counts = {name: int(where.sum()) for name, where in groups.items()}
+        self.rises: dict[str, list[float]] = {
+            name: self._rises[:, where].mean(1).tolist() for name, where in groups.items()
+        }
+
+    def by_sequence(self, group: str) -> Tensor:
+        """Summed rises, (sequences, changes), for resampling."""
+        where = self._groups[group]
+        sums = self._rises.new_zeros(int(self._rows.max()) + 1, len(self._rises))
+        return sums.index_add_(0, self._rows[where], self._rises[:, where].T)
