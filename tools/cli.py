@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -282,9 +283,11 @@ def tokenize(
 
 @app.command()
 def bench(
+    overrides: Overrides = None,
     only: Annotated[Literal["data", "step"] | None, typer.Option(help="Default: both.")] = None,
     size: Annotated[list[str] | None, typer.Option(help="A job to time. May be repeated.")] = None,
     steps: Annotated[int, typer.Option(min=1, help="Timed steps, after one to compile.")] = 3,
+    trace: Annotated[Path | None, typer.Option(help="A folder for profiler traces.")] = None,
     text: Annotated[str, typer.Option(help="A source to tokenize.")] = "python-stdlib",
     tokenizer: Annotated[str, typer.Option(help="For the data rows.")] = "openai-community/gpt2",
     as_json: AsJson = False,
@@ -293,7 +296,7 @@ def bench(
     from .bench import describe, measure
 
     rows = []
-    for row in measure(only, size or ["delta_236m"], steps, text, tokenizer):
+    for row in measure(only, size or (), overrides or (), steps, trace, text, tokenizer):
         rows.append(row)
         typer.echo(describe(row), err=as_json)
     if as_json:

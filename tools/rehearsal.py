@@ -2,7 +2,7 @@
 
 import faulthandler
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from ..model import build
 from ..trainer import hardware, memory
 from ..trainer.assembly import make_engine, make_step_loss
+from ..trainer.engine import Engine
 from ..trainer.ranks import Ranks
 from ..trainer.settings import Job
 
@@ -26,6 +27,13 @@ def _time_all_reduce(ranks: Ranks) -> dict[str, Any]:
     seconds = hardware.time_calls(lambda: dist.all_reduce(values), ranks.device, count=3)
     (any_wrong,) = ranks.largest(not is_right)
     return {"is_right": not any_wrong, "bytes_per_s": pattern.nbytes / min(seconds)}
+
+
+def random_step(engine: Engine, job: Job) -> Callable[[], None]:
+    """A real update, on random tokens."""
+    shape = 2, job.batch_rows, job.data.context
+    batch = torch.randint(engine.model.vocab_size, shape, device=engine.ranks.device)
+    return lambda: engine.update(engine.backward(batch), job.lr_schedule.lr(1))
 
 
 def rehearse(request: dict[str, Any], ranks: Ranks) -> Iterator[dict[str, Any]]:
@@ -48,11 +56,11 @@ def rehearse(request: dict[str, Any], ranks: Ranks) -> Iterator[dict[str, Any]]:
     if not request["steps"]:
         return
     engine = make_engine(step_loss, job, ranks)
-    batch = torch.randint(vocab_size, (2, job.batch_rows, job.data.context)).to(ranks.device)
+    train = random_step(engine, job)
 
     def step() -> None:
         faulthandler.dump_traceback_later(60 * job.run.hang_minutes, exit=True)
-        engine.update(engine.backward(batch), job.lr_schedule.lr(1))
+        train()
 
     seconds = hardware.time_calls(step, ranks.device, 1 + request["steps"])  # the first compiles
     engine.close()

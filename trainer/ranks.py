@@ -71,7 +71,8 @@ class Ranks:
 
     def reduce(self, values: Sequence[float], op: Any = dist.ReduceOp.SUM) -> list[float]:
         totals = torch.tensor(values, dtype=torch.float64)
-        dist.all_reduce(totals, op, group=self._host)
+        if self.count > 1:
+            dist.all_reduce(totals, op, group=self._host)
         return totals.tolist()
 
     def gather(self, value: T) -> list[T]:
@@ -87,7 +88,8 @@ class Ranks:
         spread = torch.empty(tuple(shape), dtype=dtype, device=self.device)
         if tensor is not None:
             spread.copy_(tensor, non_blocking=True)
-        dist.broadcast(spread, src=0)
+        if self.count > 1:
+            dist.broadcast(spread, src=0)
         return spread
 
     def close(self) -> None:
