@@ -136,11 +136,14 @@ class LanguageModel(nn.Module, ABC):
         """Logits, (batch, length, vocabulary)."""
         return self._hooked_logits(idx, unhooked)
 
-    def run(self, idx: Tensor, keep_slots: bool = False) -> tuple[Tensor, list[Tensor]]:
+    def run(
+        self, idx: Tensor, keep_slots: bool = False, edits: Sequence[Edit] = ()
+    ) -> tuple[Tensor, list[Tensor]]:
         """Logits and, on request, the slots: 0 is the embedding and k is what layer k wrote."""
-        slots = []
+        slots, edit = [], self.editing(edits)
 
-        def keep(_: int, slot: Tensor) -> Tensor:
+        def keep(number: int, slot: Tensor) -> Tensor:
+            slot = edit(number, slot)
             if keep_slots:
                 slots.append(slot)
             return slot

@@ -115,7 +115,8 @@ class _Probe:
         self._words, is_test = words, words.is_test
         targets = torch.cat([F.one_hot(words.tags), words.depths[:, None]], dim=1)[~is_test]
         deviation, mean = torch.std_mean(slot[~is_test].double(), dim=0, correction=0)
-        features = (slot - mean) / deviation.clamp(min=1e-6)
+        # The floor keeps the rounding errors of a constant column from passing for a signal.
+        features = (slot - mean) / deviation.clamp(min=1e-3 * slot.std().item() + 1e-12)
         train, self._test, self._offset = features[~is_test], features[is_test], targets.mean(0)
         self._gram, self._moments = train.T @ train / len(train), train.T @ targets / len(train)
         self._gram.diagonal().add_(_RIDGE)

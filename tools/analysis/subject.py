@@ -141,5 +141,6 @@ class Effects:
     def by_sequence(self, group: str) -> Tensor:
         """Summed rises, (sequences, changes), for resampling."""
         where = self._groups[group]
-        sums = self._rises.new_zeros(int(self._rows.max()) + 1, len(self._rises))
-        return sums.index_add_(0, self._rows[where], self._rises[:, where].T)
+        present, rows = self._rows[where].unique(return_inverse=True)
+        sums = self._rises.new_zeros(len(present), len(self._rises))
+        return sums.index_add_(0, rows, self._rises[:, where].T)
