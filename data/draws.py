@@ -21,6 +21,7 @@ class Purpose(IntEnum):
     ANALYSIS = 6
     MINIMAL_PAIRS = 7
     TREEBANK_SPLIT = 8
+    MIXING = 9
 
 
 class Draws:

@@ -22,6 +22,7 @@ class DataSettings:
     validation_tokens: PositiveInt = 10_485_760
     validation_source: Name | None = None  # None: held out from `source`
     passes: PositiveInt = 1  # the most times that a document may be trained on
+    mix_steps: PositiveInt = 1  # so many steps' sequences are shuffled together
     outage_minutes: PositiveFloat = 30
 
     def __post_init__(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import compress, count
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -43,37 +43,43 @@ class Delivery:
     batch: Batch
     batch_hash: str
     cursor_after: Cursor
-    origins: Origins  # of the batch's documents, in order
-    opening_rows: NDArray[np.int64]  # where each of them but the first begins
+    origins: Origins  # of each row's documents, row after row
+    row_starts: NDArray[np.int64]  # in `origins`, and then its length
 
     def origins_of(self, row: int) -> list[list[Any]]:
-        first, last = np.searchsorted(self.opening_rows, [row, row + 1])
-        return self.origins[first : last + 1].tolist()
+        return self.origins[self.row_starts[row] : self.row_starts[row + 1]].tolist()
 
 
 def training_batches(corpus: Corpus, validation: Validation, order: Order) -> Iterator[Delivery]:
-    settings, seed = corpus.settings, order.seed
-    steps = count(order.first_step)
+    """The cursor moves once for every `mix_steps` batches, which are read together."""
+    settings, tokenizer, seed = corpus.settings, corpus.tokenizer, order.seed
+    step, before, mixed = order.first_step, order.cursor, settings.mix_steps
     origins: list[Origins] = []  # from the document that the cursor is in, to the last one read
     blocks = _blocks(corpus, validation, seed, order.cursor, origins)
-    for tokens, cursor in _spans(blocks, order.rows * settings.context):
-        step = next(steps)
-        batch = Batch(
-            *insert_probes(
-                windows_of(tokens, settings.context),
-                settings.probe_rate,
-                corpus.tokenizer.text_vocab_size,
-                Draws(Purpose.TRAINING_PROBES, seed, step),
-            )
-        )
+    for tokens, after in _spans(blocks, mixed * order.rows * settings.context):
+        windows = windows_of(tokens, settings.context)
         # Each end-of-text among the targets opens the next document.
-        openings = np.flatnonzero(tokens[1:] == corpus.tokenizer.end_of_text)
+        opening_rows = np.flatnonzero(tokens[1:] == tokenizer.end_of_text) // settings.context
         pending = np.concatenate(origins) if origins[1:] else origins[0]
-        origins[:] = [pending[len(openings) :]]
-        rows = openings // settings.context
-        yield Delivery(step, batch, batch.digest(), cursor, pending[: len(rows) + 1], rows)
+        origins[:] = [pending[len(opening_rows) :]]
+        group, done = divmod(step - 1, mixed)
+        dealt = np.arange(len(windows))
+        if mixed > 1:
+            dealt = dealt[Draws(Purpose.MIXING, seed, group).permutation(len(windows))]
+        for rows in dealt.reshape(mixed, -1)[done:]:
+            draws = Draws(Purpose.TRAINING_PROBES, seed, step)
+            batch = Batch(
+                *insert_probes(windows[rows], settings.probe_rate, tokenizer.text_vocab_size, draws)
+            )
+            first, last = np.searchsorted(opening_rows, [rows, rows + 1])
+            starts = np.append(0, np.cumsum(counts := last - first + 1))
+            documents = np.repeat(first - starts[:-1], counts) + np.arange(starts[-1])
+            cursor = before if step % mixed else after
+            yield Delivery(step, batch, batch.digest(), cursor, pending[documents], starts)
+            step += 1
+        before = after
     raise OutOfData(
-        f"the data ran out before step {next(steps)}, with data.passes={settings.passes}; "
+        f"the data ran out before step {step}, with data.passes={settings.passes}; "
         "raise data.passes to go over it again in a new order"
     )
 

@@ -17,6 +17,7 @@ data:
   context: 64
   probe_rate: 0
   passes: 3
+  mix_steps: 500  # or a batch would come from a single passage
 
 train:
   steps: 2000

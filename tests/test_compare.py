@@ -3,7 +3,7 @@ import statistics
 
 import numpy as np
 import pytest
-from helpers import SMALL, contents, invoke, metrics, train, train_here
+from helpers import JOBS, SMALL, contents, invoke, metrics, train, train_here
 
 from slotstack.tools import compare, study
 from slotstack.trainer.errors import JobError, RunFailed
@@ -149,6 +149,22 @@ def test_a_study_tunes_repeats_compares_and_resumes(corpus, tmp_path, launches):
     assert "0.01, at the edge" in invoke(*arguments)
 
 
+def test_a_study_without_rates_measures_each_run(corpus, tmp_path, launches):
+    variants = {
+        "a": {"job": "tiny"},
+        "b": {"job": "tiny", "settings": ["model.layers=2", "model.width=48"]},
+    }
+    changes = {"learning_rates": [], "measure": "positions", "parameter_tolerance": 1}
+    output = invoke(
+        "study", study_file(tmp_path, corpus, variants=variants, **changes), "--out", tmp_path
+    )
+    assert launches == ["a-seed0", "a-seed1", "b-seed0", "b-seed1"]
+    result = json.loads((tmp_path / "study.json").read_text())
+    assert list(result["figures"]["b"]) == ["val_loss", "0-63", "64-255", "256-639"]
+    line = 2 * max(statistics.stdev(each["val_loss"]) for each in result["figures"].values())
+    assert f"two deviations of a side ({line:.4f})" in output
+
+
 @pytest.mark.parametrize(
     ("variant", "message"),
     [
@@ -164,8 +180,8 @@ def test_an_unfair_study_is_refused_before_any_run(corpus, tmp_path, launches, v
     assert not launches
 
 
-@pytest.mark.parametrize("name", ["baseline_236m", "baseline_cpu"])
+@pytest.mark.parametrize("name", [path.stem for path in sorted(JOBS.glob("studies/*.yaml"))])
 def test_shipped_studies_get_as_far_as_their_first_run(name, tmp_path, monkeypatch):
     monkeypatch.setattr(study, "spawn", lambda *_: 9)
     with pytest.raises(study.Reported, match="9"):
-        invoke("study", name, "--out", tmp_path, "data.tokenizer=bytes")
+        invoke("study", name, "--out", tmp_path, *["data.tokenizer=bytes"] * ("236m" in name))

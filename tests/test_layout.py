@@ -1,6 +1,8 @@
 import ast
+import re
 import subprocess
 import sys
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
@@ -19,13 +21,17 @@ MAY_IMPORT = {
 
 @pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_imports_run_one_way(folder):
-    siblings = {
-        node.module.partition(".")[0]
-        for path in (ROOT / folder).glob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.ImportFrom) and node.level == 2
-    }
-    assert siblings == MAY_IMPORT[folder]
+    imported = set()
+    for path in (ROOT / folder).rglob("*.py"):
+        package = ".".join(["slotstack", *path.parent.relative_to(ROOT).parts])
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                module = resolve_name("." * node.level + (node.module or ""), package)
+                imported |= {f"{module}.{alias.name}" for alias in node.names}
+            elif isinstance(node, ast.Import):
+                imported |= {alias.name for alias in node.names}
+    siblings = {name.split(".")[1] for name in imported if name.startswith("slotstack.")}
+    assert siblings - {folder} == MAY_IMPORT[folder]
 
 
 @pytest.mark.parametrize(
@@ -49,3 +55,15 @@ def test_the_manual_lists_each_key():
     ]
     keys = {key.strip(" `") for cell in table for key in cell.split(",") if "." in key}
     assert keys == _TYPES.keys()
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_the_manuals_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]

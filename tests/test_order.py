@@ -97,14 +97,15 @@ def test_a_pass_has_each_training_document_once(files, row_group, rows, context,
     assert (budget.is_exact, budget.training_tokens) == (True, len(tokens) + unused)
 
 
-@given(at=st.integers(0, 60), rows=st.integers(1, 4))
-def test_each_row_knows_the_documents_that_it_came_from(at, rows):
+@given(at=st.integers(0, 60), rows=st.integers(1, 4), mix_steps=st.sampled_from([1, 5]))
+def test_each_row_knows_the_documents_that_it_came_from(at, rows, mix_steps):
     texts = sentences(400)
     with tempfile.TemporaryDirectory() as folder:
         pq.write_table(pa.table({"text": texts}), f"{folder}/a.parquet", row_group_size=3)
-        corpus = open_corpus(folder, probe_rate=0, context=100)
+        corpus = open_corpus(folder, probe_rate=0, context=100, mix_steps=mix_steps)
         before = list(islice(until_the_end(corpus, Order(0, rows)), at + 2))
         resumed = next(until_the_end(corpus, Order(0, rows, before[at].cursor_after, at + 2)))
+    assert resumed.batch_hash == before[-1].batch_hash
     assert resumed.origins.tolist() == before[-1].origins.tolist()
     for delivery in before:
         for row, (inputs, targets) in enumerate(zip(*vars(delivery.batch).values(), strict=True)):
@@ -113,6 +114,17 @@ def test_each_row_knows_the_documents_that_it_came_from(at, rows):
             for part, (file, piece, document) in zip(parts, delivery.origins_of(row), strict=True):
                 assert file == "a.parquet"
                 assert bytes(part[part != END].tolist()) in texts[3 * piece + document].encode()
+
+
+def test_mixing_steps_deals_the_same_sequences_in_another_order(corpus):
+    def rows(mix_steps):
+        opened = open_corpus(corpus, probe_rate=0, mix_steps=mix_steps)
+        deliveries = islice(until_the_end(opened, Order(0, 3)), 8)
+        return [row for each in deliveries for row in each.batch.targets.tolist()]
+
+    mixed, plain = rows(4), rows(1)
+    for group in (slice(0, 12), slice(12, 24)):
+        assert mixed[group] != plain[group] and sorted(mixed[group]) == sorted(plain[group])
 
 
 def test_a_second_pass_comes_only_when_asked_for_and_in_a_new_order(tmp_path):

@@ -1,15 +1,19 @@
 """What makes training fast leaves its results alone. Nothing here is timed."""
 
+import json
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_same_run, column, train
+from helpers import assert_same_run, column, invoke, train
 from hypothesis import given
 from hypothesis import strategies as st
 from torch._dynamo.utils import counters
 
 from slotstack.model import DeltaConfig, TransformerConfig, build
 from slotstack.model.catalog import outline
+from slotstack.tools import bench_step
 from slotstack.trainer import memory
 from slotstack.trainer.errors import JobError
 from slotstack.trainer.job_file import load_job
@@ -85,3 +89,24 @@ def test_nothing_compiles_after_the_first_validation(corpus, tmp_path):
         rows = train(tmp_path, corpus, *settings)
     assert len(column(rows, "val_loss")) == 4
     assert len(list(tmp_path.glob("diagnostics/*"))) == 3
+
+
+def test_the_bench_gives_every_row_and_a_trace(tmp_path, monkeypatch):
+    def here(work, *arguments):
+        with mock.patch("torch.compile", lambda function, **_: function):
+            return work(*arguments), 10**9
+
+    monkeypatch.setattr(bench_step, "in_own_process", here)
+    monkeypatch.setattr(bench_step, "_MOST_STEPS", 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    shape = "model.width=24", "data.context=16", "train.batch_tokens=32", "optimizer.name=muon"
+    options = "--only", "step", "--size", "tiny", "--trace", tmp_path, "--json"
+    ceiling, ours, plain, _, traced = json.loads(invoke("bench", *shape, *options))
+    flops = outline(load_job("tiny", shape).model, 320).flops_per_token(16)
+    for row in (ours, plain):
+        assert row["share_of_ceiling"] == pytest.approx(
+            row["tokens_per_s"] * flops / ceiling["flops"]
+        )
+        assert row["mfu"] is None and row["kept_mb"] > 0
+    assert 0 < traced["matrix_share"] < 1
+    assert json.loads((tmp_path / "tiny.json").read_text())["traceEvents"]

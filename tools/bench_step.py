@@ -168,6 +168,7 @@ def _traced(job: Job, path: Path) -> Row:
     step()
     with torch.profiler.profile() as profile:
         hardware.time_calls(step, ranks.device, count=1)
+    ranks.close()
     path.parent.mkdir(parents=True, exist_ok=True)
     profile.export_chrome_trace(str(path))
     clock = "self_device_time_total" if ranks.device.type == "cuda" else "self_cpu_time_total"

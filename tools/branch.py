@@ -58,8 +58,9 @@ def branch(
     if fixed := [text for key, text in changes.items() if key.startswith(_FIXED)]:
         raise JobError(f"a checkpoint cannot be carried over these changes: {', '.join(fixed)}")
     record, is_other_source = _source_of(job, changes, record)
-    if "data.validation_tokens" in changes and not is_other_source:
-        raise JobError("data.validation_tokens cannot change: it decides what was trained on")
+    for key in ("data.validation_tokens", "data.validation_source"):
+        if key in changes and not is_other_source:
+            raise JobError(f"{key} cannot change: it decides what was trained on")
     starts_over = is_other_source or bool(changes.keys() & _REORDERING)
     manifest = replace(
         manifest,

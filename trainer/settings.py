@@ -22,6 +22,8 @@ from .schedule import Decay, Schedule
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
+_MOST_MIXED_TOKENS = 2**28
+
 
 @dataclass(frozen=True)
 class RunSettings:
@@ -135,6 +137,8 @@ class Job(BaseModel):
                 f"train.batch_tokens {self.train.batch_tokens} is not a multiple of "
                 f"data.context {self.data.context}"
             )
+        if self.data.mix_steps > max(1, _MOST_MIXED_TOKENS // self.train.batch_tokens):
+            raise ValueError(f"data.mix_steps may span {_MOST_MIXED_TOKENS:,} tokens at most")
         if self.optimizer.name == "muon" and self.engine.name == "deepspeed":
             raise ValueError(
                 "optimizer.name muon needs whole matrices, which DeepSpeed's ZeRO cuts up; "

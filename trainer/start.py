@@ -108,7 +108,8 @@ def start_reading(start: Start) -> Reader:
 
 def budget_shortfall(job: Job, survey: Survey, steps_done: int, margin: float = 1) -> str | None:
     """What to tell the user if the source has less than `margin` of the tokens that are needed."""
-    needed = (job.train.steps - steps_done) * job.train.batch_tokens
+    steps = job.train.steps + -job.train.steps % job.data.mix_steps  # which are read together
+    needed = (steps - steps_done) * job.train.batch_tokens
     if survey.training_tokens * job.data.passes > margin * needed:
         return None
     return (

@@ -33,8 +33,9 @@ class ZeroEngine(Engine):
 
         deepspeed.utils.logger.setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", ".*all_gather_into_tensor", FutureWarning)
-        # On CPU it would spend a minute building this, and leave a stale lock if it were killed.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # We use none of its compiled operations. Probing for them fails on a GPU without nvcc, and
+        # on a CPU it would spend a minute building one.
+        deepspeed.ops.__compatible_ops__ = {}
         self._utils = deepspeed.utils
         self._engine, *_ = deepspeed.initialize(
             model=step_loss,

@@ -10,6 +10,7 @@ settings:
   - data.source=key-value-recall
   - data.validation_source=null
   - data.validation_tokens=262144
+  - data.mix_steps=1
   - train.steps=8000
   - optimizer.lr=1e-3
   - validation.every_steps=2000
