@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from . import llmc, shards
+from . import llmc, parquet, shards
 from .cache import cached
 from .errors import DataError, Outage
 from .files import SourceFile
@@ -96,14 +96,7 @@ def _text_parts(
         if file.size > 2**26:
             log.warning("indexing %s (%.1f GB), once on this machine", file.name, file.size / 1e9)
         schema = pa.schema({"text": pa.string()})
-        with pq.ParquetWriter(
-            path,
-            schema,
-            compression="zstd",
-            use_dictionary=False,
-            write_statistics=False,
-            write_page_checksum=True,
-        ) as writer:
+        with parquet.writer(path, schema, "zstd") as writer:
             for piece in _bounded(texts):
                 writer.write_table(pa.table({"text": piece}, schema))
 
@@ -154,22 +147,14 @@ class _RowGroups:
         ]
 
     def all_texts(self) -> Iterator[str]:
-        parquet = self._parquet(buffer_size=READ_BYTES)
-        for batch in parquet.iter_batches(256, columns=[self._column], use_threads=False):
+        file = parquet.reader(self._open_file(), self._footer, READ_BYTES)
+        for batch in file.iter_batches(256, columns=[self._column], use_threads=False):
             yield from self._texts(batch, "a row")
 
     def _read(self, group: int) -> list[str]:
-        table = self._parquet().read_row_group(group, [self._column], use_threads=False)
+        file = parquet.reader(self._open_file(), self._footer)
+        table = file.read_row_group(group, [self._column], use_threads=False)
         return self._texts(table, f"row group {group}")
-
-    def _parquet(self, buffer_size: int = 0) -> Any:
-        return pq.ParquetFile(
-            self._open_file(),
-            metadata=self._footer,
-            buffer_size=buffer_size,
-            pre_buffer=False,
-            page_checksum_verification=True,
-        )
 
     def _texts(self, rows: Any, where: str) -> list[str]:
         values = rows.column(0).to_pylist()

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import BaseModel
 
+from . import parquet
 from .errors import DataError
 from .files import SourceFile
 from .settings import DataSettings
@@ -68,14 +69,7 @@ def find_index(files: list[SourceFile]) -> Index | None:
 
 
 def write(out: IO[bytes], pieces: Iterable[list[Tokens]]) -> None:
-    with pq.ParquetWriter(
-        out,
-        _SCHEMA,
-        compression="none",
-        use_dictionary=False,
-        write_statistics=False,
-        write_page_checksum=True,
-    ) as writer:
+    with parquet.writer(out, _SCHEMA, "none") as writer:
         for documents in pieces:
             lengths = np.array([len(document) for document in documents], _LENGTH)
             tokens = b"".join(document.tobytes() for document in documents)
@@ -88,12 +82,7 @@ def parts(
     footer = pq.read_metadata(file.open(settings.outage_minutes))
 
     def documents(piece: int) -> list[Tokens]:
-        shard = pq.ParquetFile(
-            file.open(settings.outage_minutes),
-            metadata=footer,
-            pre_buffer=False,
-            page_checksum_verification=True,
-        )
+        shard = parquet.reader(file.open(settings.outage_minutes), footer)
         row = shard.read_row_group(piece, use_threads=False)
         tokens = np.frombuffer(row["tokens"][0].as_buffer(), tokenizer.dtype)
         ends = np.frombuffer(row["lengths"][0].as_buffer(), _LENGTH).cumsum().tolist()

@@ -60,10 +60,8 @@ def _starting_decay(config: ZeroPointConfig, device: torch.device | None = None)
 
 def _folded(name: str, norm: nn.LayerNorm | None, *linears: nn.Linear) -> Weights:
     """One matrix and bias for these outputs side by side, with a norm's gain and bias inside."""
-    matrix, bias = (
-        torch.cat(parts) if parts[1:] else parts[0]
-        for parts in ([each.weight for each in linears], [each.bias for each in linears])
-    )
+    matrix = torch.cat([each.weight for each in linears])
+    bias = torch.cat([each.bias for each in linears])
     if norm:
         by_norm = matrix.unflatten(1, (-1, len(norm.weight)))  # all heads share the read-out's
         matrix, bias = (by_norm * norm.weight).flatten(1), bias + (by_norm * norm.bias).sum((1, 2))

@@ -13,13 +13,13 @@ from ..trainer.diagnostics import gradient_norms
 from ..trainer.engine import Engine
 from ..trainer.errors import JobError, storage_errors
 from ..trainer.job_file import load_job
+from ..trainer.loop import spread_batch
 from ..trainer.metrics import finite, read_rows
 from ..trainer.ranks import Ranks
 from ..trainer.run_folder import RunFolder
 from ..trainer.spikes import worst_sequences
 from ..trainer.start import Start, fresh_start, start_from, start_reading
 from ..trainer.step import Split, StepLoss
-from ..trainer.validation import as_tensor
 
 _SHOWN = 5
 
@@ -34,8 +34,7 @@ def replay(request: dict[str, Any], ranks: Ranks) -> Iterator[dict[str, Any]]:
 
     def next_batch() -> tuple[Delivery | None, Tensor]:
         delivery = ranks.on_lead(lambda: reader.next_batch() if reader else None)
-        batch = as_tensor(delivery.batch) if delivery else None
-        return delivery, ranks.spread(batch, (2, job.batch_rows, job.data.context), torch.int32)
+        return delivery, spread_batch(delivery, job, ranks)
 
     for earlier in trange(first, step, desc="catching up", disable=None if ranks.is_lead else True):
         _, batch = next_batch()

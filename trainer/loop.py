@@ -6,18 +6,26 @@ import time
 import torch
 from torch import Tensor
 
+from ..data.stream import Delivery
 from .control import POLL_SECONDS, Control, Stop
 from .diagnostics import Diagnostics
 from .engine import Engine
 from .errors import RunFailed
 from .lead import Lead
 from .metrics import Row
+from .ranks import Ranks
 from .settings import Job
 from .spikes import SpikeWatch, measure_spike
 from .validation import Validator, as_tensor
 
 DIVERGED = "the loss or gradient was not finite"
 _MOST_SKIPS_IN_A_ROW = 5
+
+
+def spread_batch(delivery: Delivery | None, job: Job, ranks: Ranks) -> Tensor:
+    """The lead's inputs and targets, (2, rows, context), on every rank."""
+    batch = as_tensor(delivery.batch) if delivery else None
+    return ranks.spread(batch, (2, job.batch_rows, job.data.context), torch.int32)
 
 
 class Trainer:
@@ -74,15 +82,14 @@ class Trainer:
         self._wait_for_saver()
 
     def _next_batch(self) -> Tensor | None:
-        """Inputs and targets, (2, rows, context), on every rank. None if the run is to stop."""
+        """None if the run is to stop."""
         job, control, lead = self._job, self._control, self._lead
         if self._step >= (job.run.stop_at_step or math.inf):
             control.stop = max(control.stop, Stop.STEP_LIMIT)
         while not control.stop:
             delivery = lead.peek(POLL_SECONDS) if lead else None
             if control.agree(delivery is not None) and not control.stop:
-                batch = as_tensor(delivery.batch) if delivery else None
-                return self._ranks.spread(batch, (2, job.batch_rows, job.data.context), torch.int32)
+                return spread_batch(delivery, job, self._ranks)
             if control.save_is_due:  # the data may be a long time coming
                 self._save()
         return None
