@@ -14,20 +14,20 @@ data:
   mix_steps: 100
 
 train:
-  steps: 2000
+  steps: 1200
 
 optimizer:
   name: muon
   lr: 8e-3
 
 validation:
-  every_steps: 500
+  every_steps: 300
 
 diagnostics:
-  every_steps: 1000
+  every_steps: 600
 
 checkpoint:
-  every_steps: 1000
+  every_steps: 600
 
 wandb:
   group: readable

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .ops import rope_table
+from .ops import rope_table, widened
 
 
 @dataclass
@@ -44,13 +44,22 @@ def split_heads(stream: Tensor, qkv: Tensor, table: Tensor) -> tuple[Tensor, ...
     return F.linear(stream, qkv).unflatten(-1, (3, -1, 2 * table.shape[-1])).unbind(-3)
 
 
+def _scaled_dot_product(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, is_causal: bool = False
+) -> Tensor:
+    # With small heads, the CPU's bf16 kernel takes up to five times as long as its float32 one.
+    is_slow = q.device.type == "cpu" and q.shape[-1] < 64
+    a, b, c = map(widened, (q, k, v)) if is_slow else (q, k, v)
+    return F.scaled_dot_product_attention(a, b, c, mask, is_causal=is_causal).to(q.dtype)
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype, past: Past | None) -> Tensor:
     """(batch, length, heads, head_dim), in and out."""
     q, k, v = (part.to(dtype).transpose(1, 2) for part in (q, k, v))
     if past:
         k, v = _extended(past, k, v)
     is_whole = q.shape == k.shape  # a single new token sees every key
-    return F.scaled_dot_product_attention(q, k, v, is_causal=is_whole).transpose(1, 2)
+    return _scaled_dot_product(q, k, v, is_causal=is_whole).transpose(1, 2)
 
 
 def window_attention(q: Tensor, k: Tensor, v: Tensor, window: int, past: Past | None) -> Tensor:
@@ -64,7 +73,7 @@ def window_attention(q: Tensor, k: Tensor, v: Tensor, window: int, past: Past | 
         pair = pair if earlier is None else torch.cat([earlier, pair], dim=-2)
         past.stored, past.length = pair[..., -window:, :].clone(), past.length + length
         if length == 1:
-            return F.scaled_dot_product_attention(q, *past.stored).transpose(1, 2)
+            return _scaled_dot_product(q, past.stored[0], past.stored[1]).transpose(1, 2)
 
     # A block of `window` queries needs only its own keys and the block's before.
     def blocks(part: Tensor, size: int) -> Tensor:
@@ -77,7 +86,7 @@ def window_attention(q: Tensor, k: Tensor, v: Tensor, window: int, past: Past | 
     key_at = starts + torch.arange(-window, window, device=q.device)
     age = starts + torch.arange(window, device=q.device)[:, None] - key_at
     is_seen = (key_at >= 0) & (age >= 0) & (age < window)
-    heads = F.scaled_dot_product_attention(
+    heads = _scaled_dot_product(
         queries, blocks(k, 2 * window), blocks(v, 2 * window), is_seen[None]
     )
     return heads.flatten(1, 2)[:, :length].unflatten(0, q.shape[:2]).transpose(1, 2)
