@@ -102,8 +102,9 @@ def test_a_time_limit_ends_a_run_with_a_save(tmp_path, corpus, monkeypatch):
 
 def test_torchrun_restarts_after_a_killed_and_after_a_hung_rank(tmp_path, corpus):
     run, settings = tmp_path / "run", ["train.steps=90", "run.hang_minutes=0.15"]
-    options = ("--standalone", "--max-restarts=2", "--shutdown-timeout=1")
-    with started(small(run, corpus, *settings), 2, options) as process:
+    options = ("--standalone", "--max-restarts=2")
+    hurry = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "1"}  # torch 2.11 waits 30 s regardless
+    with started(small(run, corpus, *settings), 2, options, **hurry) as process:
         wait_until(lambda: len(metrics(run)) > 12, process)
         workers(process)[1].kill()
         wait_until(lambda: len(metrics(run)) > 45, process)
