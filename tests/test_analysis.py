@@ -304,3 +304,12 @@ def test_the_command_on_a_run_a_checkpoint_and_an_export(corpus, treebank, tmp_p
     torch.testing.assert_close(subject.weights, checkpoint(run).model().fold(), rtol=0, atol=0)
     refused = command("analyze", "sources", baseline)
     assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
+
+
+def test_a_model_trained_without_probes_is_not_asked_any(corpus, tmp_path):
+    train(tmp_path / "run", corpus, "model.kind=zeropoint", "data.probe_rate=0", "train.steps=5")
+    invoke("export", tmp_path / "run", tmp_path / "export")
+    sample = "--source", corpus, "--tokens", 320, "--json"
+    result = json.loads(invoke("analyze", "all", tmp_path / "export", *sample))
+    assert list(result["heads"]["rise"]) == ["text"]
+    assert "trained without them" in result["circuits"]["skipped"]

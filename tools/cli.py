@@ -69,9 +69,11 @@ def check(
 ) -> None:
     """Try a job's settings, storage, source, wandb login and devices."""
     from ..trainer.job_file import load_job
+    from ..trainer.launch import keep_compiled_code
     from .check import Checklist
     from .spawn import rank_count
 
+    keep_compiled_code()  # or the ranks would inherit torch's own choice
     checklist = Checklist(
         load_job(job, overrides or ()), lambda line: typer.echo(line, err=as_json)
     )

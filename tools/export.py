@@ -17,7 +17,7 @@ def export_run(run: str, out: str, step: int | None = None) -> int:
     tokens = {
         "tokenizer": TOKENIZER_FILE if tokenizer.definition else tokenizer.fingerprint,
         "end_of_text": tokenizer.end_of_text,
-        "probes": tokenizer.probe_ids,
+        "probes": tokenizer.probe_ids if checkpoint.manifest.job["data"]["probe_rate"] else {},
     }
     files = {TOKENIZER_FILE: tokenizer.definition} if tokenizer.definition else {}
     with storage_errors(out):

@@ -23,6 +23,7 @@ from ..data.tokenizer import load_tokenizer
 from ..model.catalog import outline
 from ..trainer.errors import JobError, Reported, RunFailed, storage_errors
 from ..trainer.job_file import find_file, load_job, read_yaml
+from ..trainer.launch import keep_compiled_code
 from ..trainer.loop import DIVERGED
 from ..trainer.resume import differences
 from ..trainer.run_folder import RunFolder
@@ -68,6 +69,7 @@ def run_study(
     name: str, overrides: Sequence[str], out: str | None, ranks: int, say: Callable[[str], object]
 ) -> dict[str, Any]:
     """Whatever has finished is not run again, so the same command resumes a study."""
+    keep_compiled_code()  # or the ranks would inherit torch's own choice
     path = find_file(name, Path(), shelf="studies")
     study, out = _read(path), (out or f"runs/{path.stem}").rstrip("/")
     rates, seeds = sorted(study.learning_rates), sorted(study.seeds)

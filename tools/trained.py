@@ -38,6 +38,7 @@ class Trained:
     step: int
     data: DataSettings | None = None  # an export does not know what it was trained on
     source: SourceRecord | None = None
+    has_probes: bool = True  # whether it was trained with them
 
     @classmethod
     def open(cls, name: str, step: int | None = None) -> "Trained":
@@ -53,7 +54,15 @@ class Trained:
                 checkpoint = folder.checkpoints.chosen(step, files=(WEIGHTS_FILE,))
                 manifest, data = checkpoint.manifest, stored_job(checkpoint.manifest).data
                 model, kept = checkpoint.model().to(device), folder.tokenizer(manifest)
-                return cls(model, kept, data.context, manifest.step, data, folder.source_record())
+                return cls(
+                    model,
+                    kept,
+                    data.context,
+                    manifest.step,
+                    data,
+                    folder.source_record(),
+                    data.probe_rate > 0,
+                )
         try:
             config = exported.read_config(name)
         except ValueError as error:
@@ -65,7 +74,8 @@ class Trained:
         else:
             tokenizer = load_tokenizer(DataSettings("-", tokenizer=str(Path(name, which))))
         tokenizer.end_of_text = config["end_of_text"]
-        return cls(exported.load(name, device), tokenizer, config["context"], config["step"])
+        model, has_probes = exported.load(name, device), bool(config["probes"])
+        return cls(model, tokenizer, config["context"], config["step"], has_probes=has_probes)
 
     def evaluate(
         self,

@@ -44,8 +44,7 @@ class Subject:
             for layer in range(1, len(self.model.layers) + 1)
             for head in range(self.model.config.heads)
         ]
-        had_probes = not trained.data or trained.data.probe_rate > 0
-        self.probe_ids = self.tokenizer.probe_ids if had_probes else {}
+        self.probe_ids = self.tokenizer.probe_ids if trained.has_probes else {}
         if len(text) <= 2 * self.context:
             raise JobError(
                 f"the text has {len(text) - 1:,} tokens, and the analyses need two sequences of "
