@@ -2,18 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from . import loss
 from .attention import Past
+from .folding import Part, Weights
 from .jit import Jit, eager
-from .ops import rms_as, widened
+from .ops import widened
 from .shape import Shape
 
-Weights = dict[str, Tensor]
 # All that passes from one layer to the next, each (batch, length, ...). The first is the stream.
 Carry = tuple[Tensor, ...]
 # Is shown each slot as it is written, with its number, and returns the one to go on with.
@@ -40,18 +39,27 @@ class LanguageModel(nn.Module, ABC):
     UNCAST = frozenset({"embedding", "head_bias"})
 
     embedding: nn.Parameter  # (vocabulary, width)
-    layers: nn.ModuleList  # each with a `fold` of its own
+    layers: nn.ModuleList
 
     def __init__(self, config: Shape, vocab_size: int) -> None:
         super().__init__()
         self.config, self.vocab_size = config, vocab_size
 
     @abstractmethod
-    def fold_head(self) -> tuple[Tensor, Tensor]:
-        """The output matrix, (vocabulary, width), and its bias."""
+    def ends(self, parameters: Weights) -> list[Part]:
+        """Group the parameters outside the layers, which give `embedding`, `head` and `head_bias`.
+
+        The head is (vocabulary, width).
+        """
 
     @abstractmethod
-    def embed(self, weights: Weights, idx: Tensor, hook: SlotHook, position: int) -> Carry:
+    def fold_layer(self, p: Weights) -> Weights:
+        """Return a layer's weights, from its parameters by their names within the layer."""
+
+    @abstractmethod
+    def embed(
+        self, weights: Weights, idx: Tensor, jit: Jit, hook: SlotHook, position: int
+    ) -> Carry:
         """What layer 1 starts from, for ids that begin at `position`. The hook gets slot 0."""
 
     @abstractmethod
@@ -61,8 +69,9 @@ class LanguageModel(nn.Module, ABC):
     @abstractmethod
     def mix(self, weights: Weights, k: int, carry: Carry, slot: Tensor, jit: Jit) -> Carry: ...
 
+    @abstractmethod
     def read_out(self, weights: Weights, carry: Carry, jit: Jit) -> Tensor:
-        return jit(rms_as)(carry[0], weights["head"].dtype)
+        """Return what the head reads, from the last layer's carry."""
 
     def features(
         self,
@@ -73,20 +82,27 @@ class LanguageModel(nn.Module, ABC):
         past: Sequence[Past] | None = None,
     ) -> Tensor:
         """What the head reads, (batch, length, width), for token ids (batch, length)."""
-        carry = self.embed(weights, idx, hook, past[0].length if past else 0)
+        carry = self.embed(weights, idx, jit, hook, past[0].length if past else 0)
         for k in range(1, len(self.layers) + 1):
             slot = hook(k, self.write(weights, k, carry, jit, past[k - 1] if past else None))
             carry = self.mix(weights, k, carry, slot, jit)
         return self.read_out(weights, carry, jit)
 
+    def parts(self) -> list[Part]:
+        """Group all parameters for folding. A layer's weights are named like `1.qkv`."""
+        outside: Weights = {n: p for n, p in self.named_parameters() if not n.startswith("layers.")}
+        return self.ends(outside) + [
+            Part(dict(layer.named_parameters()), self.fold_layer, prefix=f"{number}.")
+            for number, layer in enumerate(self.layers, start=1)
+        ]
+
     def fold(self) -> Weights:
-        """Differentiable weights. A layer's are named after its number, as in `1.qkv`."""
-        head, head_bias = self.fold_head()
-        weights = {"embedding": self.embedding, "head": head, "head_bias": head_bias}
-        layer: Any
-        for number, layer in enumerate(self.layers, start=1):
-            weights |= {f"{number}.{name}": weight for name, weight in layer.fold().items()}
-        return weights
+        """Return all weights, differentiable and in the parameters' type."""
+        return {
+            part.prefix + name: weight
+            for part in self.parts()
+            for name, weight in part.fold(part.parameters).items()
+        }
 
     def matrices(self) -> list[nn.Parameter]:
         """The layers' own: those that get weight decay, and Muon."""
@@ -125,11 +141,12 @@ class LanguageModel(nn.Module, ABC):
         return sum(parameter.numel() for parameter in self.parameters())
 
     @torch.no_grad()
-    def weights(self, dtype: torch.dtype) -> Weights:
-        """The folded weights in the compute type, cut loose from the parameters."""
+    def weights(self, dtype: torch.dtype, jit: Jit = eager) -> Weights:
+        """Return all weights in the compute type, cut loose from the parameters."""
         return {
-            name: weight.detach().to(weight.dtype if name.split(".")[-1] in self.UNCAST else dtype)
-            for name, weight in self.fold().items()
+            name: weight
+            for part in self.parts()
+            for name, weight in part.weights(dtype, self.UNCAST, jit).items()
         }
 
     def forward(self, idx: Tensor) -> Tensor:

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from .attention import Past, attention, positions, split_heads
 from .base import Carry, LanguageModel, SlotHook, Weights
+from .folding import Part
 from .jit import Jit, eager
 from .ops import new_matrix, rms, rms_as, rope, widened
 from .shape import Shape
-from .slots import new_stack, push_and_gate
+from .slots import fan_out, new_stack, push_and_gate
 
 HeadNorm = Literal["value", "output"]
 
@@ -45,13 +46,14 @@ class DeltaLayer(nn.Module):
         self.gate_gain = nn.Parameter(torch.ones(history * width))
         self.up_gain = nn.Parameter(torch.ones(width))
 
-    def fold(self) -> Weights:
-        return {
-            "qkv": torch.cat([self.q, self.k, self.v]),
-            "gate": self.gate * self.gate_gain,
-            "up": self.up * self.up_gain,
-            "down": self.down,
-        }
+
+def _fold_ends(p: Weights) -> Weights:
+    head = p["embedding"] * p["final_gain"]
+    return {"embedding": p["embedding"], "head": head, "head_bias": p["head_bias"]}
+
+
+def _scaled_to_unit_rms(rows: Tensor, dtype: torch.dtype) -> Tensor:
+    return (math.sqrt(rows.shape[-1]) * rows).to(dtype)
 
 
 def _attend(
@@ -64,8 +66,9 @@ def _attend(
     return (rms_as(heads, qkv.dtype) if head_norm == "output" else heads).flatten(-2)
 
 
-def _feed_forward(gated: Tensor, slot: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    return F.linear(gated * F.linear(slot, up), down)
+def _feed_forward(gated: Tensor, slot: Tensor, up: Tensor, down: Tensor, *x: Tensor) -> Tensor:
+    """Return the FFN's output, plus slot 0 if that is given."""
+    return sum(x, F.linear(gated * F.linear(slot, up), down))
 
 
 class DeltaLM(LanguageModel):
@@ -84,25 +87,44 @@ class DeltaLM(LanguageModel):
         )
         self.project()
 
-    def fold_head(self) -> tuple[Tensor, Tensor]:
-        return self.embedding * self.final_gain, self.head_bias
+    def ends(self, parameters: Weights) -> list[Part]:
+        return [Part(parameters, _fold_ends)]
 
-    def embed(self, weights: Weights, idx: Tensor, hook: SlotHook, position: int) -> Carry:
-        """The carry is the stream, slot 0, the newest slot, and the stack of those before it."""
-        x = math.sqrt(self.config.width) * F.embedding(idx, weights["embedding"])
-        x = hook(0, x.to(weights["head"].dtype))
-        return x, x, x, *new_stack(x, capacity=len(self.layers))  # no gate reads the last slot
+    def fold_layer(self, p: Weights) -> Weights:
+        return {
+            "qkv": torch.cat([p["q"], p["k"], p["v"]]),
+            "gate": p["gate"] * p["gate_gain"],
+            "up": p["up"] * p["up_gain"],
+            "down": p["down"],
+        }
+
+    def embed(
+        self, weights: Weights, idx: Tensor, jit: Jit, hook: SlotHook, position: int
+    ) -> Carry:
+        """Start the carry: the stream, the newest slot, and the stack of those before it.
+
+        After those comes slot 0, once for each layer that has yet to add it to its output.
+        """
+        rows, depth = F.embedding(idx, weights["embedding"]), len(self.layers)
+        x = hook(0, jit(_scaled_to_unit_rms)(rows, weights["head"].dtype))
+        stream, newest, *residuals = fan_out(x, depth + 1, jit)
+        return stream, newest, *new_stack(x, depth), *residuals  # no gate reads the last slot
 
     def write(self, weights: Weights, k: int, carry: Carry, jit: Jit, past: Past | None) -> Tensor:
         table = positions(carry[0], self.config.head_dim, past)
         return jit(_attend)(carry[0], weights[f"{k}.qkv"], table, self.config.head_norm, past)
 
     def mix(self, weights: Weights, k: int, carry: Carry, slot: Tensor, jit: Jit) -> Carry:
-        _, x, newest, history, buffer = carry
-        history, gated = push_and_gate(history, buffer, newest, weights[f"{k}.gate"])
-        ffn = jit(_feed_forward)(gated, slot, weights[f"{k}.up"], weights[f"{k}.down"])
-        stream = ffn if k == len(self.layers) else x + ffn  # the head reads the last FFN alone
-        return stream, x, slot, history, buffer
+        _, newest, history, buffer, *residuals = carry
+        history, gated = push_and_gate(history, buffer, newest, weights[f"{k}.gate"], jit)
+        slot, newest = fan_out(slot, 2, jit) if residuals else (slot, slot)
+        matrices = weights[f"{k}.up"], weights[f"{k}.down"]
+        # The last layer has no residual, as the head reads its FFN alone.
+        stream = jit(_feed_forward)(gated, slot, *matrices, *residuals[:1])
+        return stream, newest, history, buffer, *residuals[1:]
+
+    def read_out(self, weights: Weights, carry: Carry, jit: Jit) -> Tensor:
+        return jit(rms_as)(carry[0], weights["head"].dtype)
 
     def from_slots(self, slots: Sequence[Tensor]) -> Tensor:
         """Logits from the slots that `run` kept, edited or not. Only the last FFN is computed."""
@@ -115,8 +137,9 @@ class DeltaLM(LanguageModel):
     def stream_from(self, weights: Weights, x: Tensor, slots: Sequence[Tensor]) -> Tensor:
         """The output of layer k, if its FFN read these as slots 0 to k."""
         buffer = torch.cat(list(slots[:-1]), dim=-1)
-        carry = x, x, slots[-2], buffer[..., : -self.config.width], buffer
-        return self.mix(weights, len(slots) - 1, carry, slots[-1], eager)[0]
+        k, history = len(slots) - 1, buffer[..., : -self.config.width]
+        carry = x, slots[-2], history, buffer, *[x] * (len(self.layers) - k)
+        return self.mix(weights, k, carry, slots[-1], eager)[0]
 
     def gate_blocks(self) -> Iterator[tuple[int, int, slice]]:
         """(layer k, slot j, the columns of gate k that read slot j)."""

@@ -14,6 +14,14 @@ from torch.utils.checkpoint import checkpoint
 Region = Callable[..., Any]
 Jit = Callable[[Region], Region]
 
+_OF_ANY_SHAPE: set[Region] = set()
+
+
+def for_any_shape(region: Region) -> Region:
+    """Mark a region whose shapes differ from layer to layer, so that it compiles once for all."""
+    _OF_ANY_SHAPE.add(region)
+    return region
+
 
 def eager(region: Region) -> Region:
     return region
@@ -21,7 +29,20 @@ def eager(region: Region) -> Region:
 
 @cache
 def compiled(region: Region) -> Region:
-    return torch.compile(region, fullgraph=True, dynamic=False)
+    return torch.compile(region, fullgraph=True, dynamic=region in _OF_ANY_SHAPE)
+
+
+def compile_error(device: torch.device) -> str | None:
+    """Try the compiler on this device, and return why it fails, if it does."""
+    try:
+        compiled(_trivial)(torch.zeros(8, device=device))
+    except torch._dynamo.exc.TorchDynamoException as error:
+        return str(error).partition("\n\n")[0]
+    return None
+
+
+def _trivial(values: torch.Tensor) -> torch.Tensor:
+    return values + 1
 
 
 def recomputing(jit: Jit) -> Jit:

@@ -19,7 +19,7 @@ class Trace:
     def __init__(self, model: LanguageModel, weights: Weights, idx: Tensor, read: Tensor) -> None:
         self.model, self.weights, self._read = model, weights, read.nonzero(as_tuple=True)
         self._depth = len(model.layers)
-        carry = model.embed(weights, idx, unhooked, 0)
+        carry = model.embed(weights, idx, eager, unhooked, 0)
         self.slots, self._before = [carry[0]], {}
         for k in range(1, self._depth + 1):
             self._before[k] = carry
@@ -44,7 +44,7 @@ class Trace:
         return self._rerun(first, self._before[first], weights, unhooked, first - 1)
 
     def with_stream(self, k: int, stream: Tensor) -> Tensor:
-        """With this as the output of layer k."""
+        """Rerun a slot-stack with this as the output of layer k."""
         if k == self._depth:
             return self.model.read_out(self.weights, (stream[self._read],), eager)
         return self._rerun(k + 1, (stream, *self._before[k + 1][1:]), self.weights, unhooked, k)

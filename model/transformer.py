@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from .attention import Past, attention, positions, split_heads
 from .base import Carry, LanguageModel, SlotHook, Weights
 from .delta import DeltaConfig
+from .folding import Part
 from .jit import Jit
 from .ops import new_matrix, rms_as, rope
 from .shape import Shape
@@ -63,25 +64,27 @@ class TransformerLayer(nn.Module):
         self.attention_gain = nn.Parameter(torch.ones(width))
         self.ffn_gain = nn.Parameter(torch.ones(width))
 
-    def fold(self) -> Weights:
-        return {
-            "qkv": torch.cat([self.q, self.k, self.v]) * self.attention_gain,
-            "o": self.o,
-            "gate_up": torch.cat([self.gate, self.up]) * self.ffn_gain,
-            "down": self.down,
-        }
+
+def _fold_ends(p: Weights) -> Weights:
+    embedding, no_bias = p["embedding"], torch.zeros_like(p["embedding"][:, 0])
+    return {"embedding": embedding, "head": embedding * p["final_gain"], "head_bias": no_bias}
 
 
-def _attend(stream: Tensor, qkv: Tensor, table: Tensor, past: Past | None) -> Tensor:
+def _carry(stream: Tensor, dtype: torch.dtype) -> Carry:
+    """Return the stream and its RMSNorm, which is cheapest where the stream is written."""
+    return stream, rms_as(stream, dtype)
+
+
+def _attend(normed: Tensor, qkv: Tensor, table: Tensor, past: Past | None) -> Tensor:
     """The heads' outputs side by side, (batch, length, width)."""
-    q, k, v = split_heads(rms_as(stream, qkv.dtype), qkv, table)
+    q, k, v = split_heads(normed, qkv, table)
     return attention(rope(q, table), rope(k, table), v, qkv.dtype, past).flatten(-2)
 
 
-def _mix(stream: Tensor, heads: Tensor, o: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    stream = stream + F.linear(heads, o)
-    gate, up = F.linear(rms_as(stream, o.dtype), gate_up).chunk(2, dim=-1)
-    return stream + F.linear(F.silu(gate) * up, down)
+def _mix(stream: Tensor, heads: Tensor, o: Tensor, gate_up: Tensor, down: Tensor) -> Carry:
+    stream, normed = _carry(stream + F.linear(heads, o), o.dtype)
+    gate, up = F.linear(normed, gate_up).chunk(2, dim=-1)
+    return _carry(stream + F.linear(F.silu(gate) * up, down), o.dtype)
 
 
 class TransformerLM(LanguageModel):
@@ -99,17 +102,30 @@ class TransformerLM(LanguageModel):
             TransformerLayer(config.width, self.ffn_width, depth) for _ in range(depth)
         )
 
-    def fold_head(self) -> tuple[Tensor, Tensor]:
-        return self.embedding * self.final_gain, self.embedding.new_zeros(self.vocab_size)
+    def ends(self, parameters: Weights) -> list[Part]:
+        return [Part(parameters, _fold_ends)]
 
-    def embed(self, weights: Weights, idx: Tensor, hook: SlotHook, position: int) -> Carry:
+    def fold_layer(self, p: Weights) -> Weights:
+        return {
+            "qkv": torch.cat([p["q"], p["k"], p["v"]]) * p["attention_gain"],
+            "o": p["o"],
+            "gate_up": torch.cat([p["gate"], p["up"]]) * p["ffn_gain"],
+            "down": p["down"],
+        }
+
+    def embed(
+        self, weights: Weights, idx: Tensor, jit: Jit, hook: SlotHook, position: int
+    ) -> Carry:
         # The stream stays in float32, as under autocast: it sums two terms a layer.
-        return (hook(0, F.embedding(idx, weights["embedding"])),)
+        return jit(_carry)(hook(0, F.embedding(idx, weights["embedding"])), weights["head"].dtype)
 
     def write(self, weights: Weights, k: int, carry: Carry, jit: Jit, past: Past | None) -> Tensor:
         table = positions(carry[0], self.config.head_dim, past)
-        return jit(_attend)(carry[0], weights[f"{k}.qkv"], table, past)
+        return jit(_attend)(carry[1], weights[f"{k}.qkv"], table, past)
 
     def mix(self, weights: Weights, k: int, carry: Carry, slot: Tensor, jit: Jit) -> Carry:
         matrices = (weights[f"{k}.{name}"] for name in ("o", "gate_up", "down"))
-        return (jit(_mix)(carry[0], slot, *matrices),)
+        return jit(_mix)(carry[0], slot, *matrices)
+
+    def read_out(self, weights: Weights, carry: Carry, jit: Jit) -> Tensor:
+        return carry[1]

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .attention import Past, attention, window_attention
 from .base import Carry, LanguageModel, SlotHook, Weights
+from .folding import Part
 from .jit import Jit, eager
 from .memory_slots import CHUNK, remember
 from .ops import sinusoids, standardised, widened
@@ -58,14 +59,28 @@ def _starting_decay(config: ZeroPointConfig, device: torch.device | None = None)
     return (2 * 0.5 ** (1 / half_lives) - 1).logit().repeat(config.heads)
 
 
-def _folded(name: str, norm: nn.LayerNorm | None, *linears: nn.Linear) -> Weights:
-    """One matrix and bias for these outputs side by side, with a norm's gain and bias inside."""
-    matrix = torch.cat([each.weight for each in linears])
-    bias = torch.cat([each.bias for each in linears])
-    if norm:
-        by_norm = matrix.unflatten(1, (-1, len(norm.weight)))  # all heads share the read-out's
-        matrix, bias = (by_norm * norm.weight).flatten(1), bias + (by_norm * norm.bias).sum((1, 2))
+def _folded(p: Weights, name: str, norm: str | None, *linears: str) -> Weights:
+    """Return one matrix and bias for these outputs side by side, with a norm's own inside.
+
+    A module that a switch has left out is passed over.
+    """
+    matrix, bias = (
+        torch.cat([p[f"{each}.{kind}"] for each in linears if f"{each}.{kind}" in p])
+        for kind in ("weight", "bias")
+    )
+    if f"{norm}.weight" in p:
+        gain, shift = p[f"{norm}.weight"], p[f"{norm}.bias"]
+        by_norm = matrix.unflatten(1, (-1, len(gain)))  # all heads share the read-out's
+        matrix, bias = (by_norm * gain).flatten(1), bias + (by_norm * shift).sum((1, 2))
     return {name: matrix, f"{name}_bias": bias}
+
+
+def _fold_head(p: Weights) -> Weights:
+    return _folded(p, "head", "final_norm", "head")
+
+
+def _fold_embedding(p: Weights) -> Weights:
+    return p
 
 
 class _Block(nn.Module):
@@ -75,22 +90,11 @@ class _Block(nn.Module):
         self.value, self.out = nn.Linear(width, width), nn.Linear(width, width)
         self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
-    def _fold(self, addresses: Sequence[nn.Linear], read_norm: nn.LayerNorm | None) -> Weights:
-        return (
-            _folded("qkv", self.norm, *addresses, self.value)
-            | _folded("out", read_norm, self.out)
-            | _folded("up", self.ffn_norm, self.up)
-            | _folded("down", None, self.down)
-        )
-
 
 class AttentionBlock(_Block):
     def __init__(self, config: ZeroPointConfig) -> None:
         super().__init__(width := config.width)
         self.query, self.key = nn.Linear(width, width), nn.Linear(width, width)
-
-    def fold(self) -> Weights:
-        return self._fold([self.query, self.key], None)
 
 
 class MemoryBlock(_Block):
@@ -98,7 +102,7 @@ class MemoryBlock(_Block):
 
     def __init__(self, config: ZeroPointConfig) -> None:
         super().__init__(width := config.width)
-        self.config, slots = config, config.heads * config.slots
+        slots = config.heads * config.slots
         self.read, self.write = nn.Linear(width, slots), nn.Linear(width, slots)
         self.gate = nn.Linear(width, config.heads) if config.write_gate else None
         self.read_norm = nn.LayerNorm(config.head_dim) if config.read_norm else None
@@ -106,36 +110,28 @@ class MemoryBlock(_Block):
         start = 0.1 * torch.randn(config.heads, config.slots, config.head_dim)
         self.start = nn.Parameter(start) if config.learned_start else None
 
-    def fold(self) -> Weights:
-        config, like = self.config, self.value.weight
-        theta = _starting_decay(config, like.device).to(like) if self.decay is None else self.decay
-        empty = like.new_zeros(config.heads, config.slots, config.head_dim)
-        return self._fold([*filter(None, (self.read, self.write, self.gate))], self.read_norm) | {
-            # 1 - λ is worked out by itself, as λ near one would round it away.
-            "log_decay": (-(-theta).sigmoid() / 2).log1p().view(config.heads, config.slots),
-            "start": empty if self.start is None else self.start,
-        }
 
-
-def _linear_of_norm(stream: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
-    return F.linear(standardised(stream).to(matrix.dtype), matrix, bias)
+def _carry(stream: Tensor, dtype: torch.dtype) -> Carry:
+    """Return the stream and its LayerNorm, which is cheapest where the stream is written."""
+    return stream, standardised(stream).to(dtype)
 
 
 def _addresses(
-    stream: Tensor, matrix: Tensor, bias: Tensor, config: ZeroPointConfig
+    normed: Tensor, matrix: Tensor, bias: Tensor, config: ZeroPointConfig
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Where each token writes, where it reads, and its value: (batch, length, heads, ...)."""
     slots = config.heads * config.slots
-    parts = widened(_linear_of_norm(stream, matrix, bias)).split(
+    parts = F.linear(normed, matrix, bias).split(
         [slots, slots, *[config.heads] * config.write_gate, config.width], dim=-1
     )
-    read, write, *gate, value = (part.unflatten(-1, (config.heads, -1)) for part in parts)
+    *addresses, value = (part.unflatten(-1, (config.heads, -1)) for part in parts)
+    read, write, *gate = map(widened, addresses)
     write = write.softmax(-1) if config.write_competition else write.sigmoid()
     return write * gate[0].sigmoid() if gate else write, read.softmax(-1), value
 
 
 def _recall(
-    stream: Tensor,
+    normed: Tensor,
     matrix: Tensor,
     bias: Tensor,
     log_decay: Tensor,
@@ -143,33 +139,29 @@ def _recall(
     config: ZeroPointConfig,
     past: Past | None,
 ) -> Tensor:
-    """The memory works in float32 under bf16 too, whose λ would be 1 past 256 tokens or so."""
     state = (
-        past.stored if past and past.stored is not None else start.expand(len(stream), -1, -1, -1)
+        past.stored if past and past.stored is not None else start.expand(len(normed), -1, -1, -1)
     )
-    heads, state = remember(*_addresses(stream, matrix, bias, config), log_decay, state)
+    heads, state = remember(*_addresses(normed, matrix, bias, config), log_decay, state)
     if past:
-        past.stored, past.length = state.clone(), past.length + stream.shape[1]
+        past.stored, past.length = state.clone(), past.length + normed.shape[1]
     return (standardised(heads) if config.read_norm else heads).flatten(-2).to(matrix.dtype)
 
 
 def _attend(
-    stream: Tensor, qkv: Tensor, bias: Tensor, config: ZeroPointConfig, past: Past | None
+    normed: Tensor, qkv: Tensor, bias: Tensor, config: ZeroPointConfig, past: Past | None
 ) -> Tensor:
-    q, k, v = _linear_of_norm(stream, qkv, bias).unflatten(-1, (3, config.heads, -1)).unbind(-3)
+    q, k, v = F.linear(normed, qkv, bias).unflatten(-1, (3, config.heads, -1)).unbind(-3)
     if config.mixer == "hybrid":
         return window_attention(q, k, v, WINDOW, past).flatten(-2)
     return attention(q, k, v, qkv.dtype, past).flatten(-2)
 
 
-def _mix(stream: Tensor, heads: Tensor, *weights: Tensor) -> Tensor:
+def _mix(stream: Tensor, heads: Tensor, *weights: Tensor) -> Carry:
     out, out_bias, up, up_bias, down, down_bias = weights
-    stream = stream + F.linear(heads, out, out_bias)
-    return stream + F.linear(F.gelu(_linear_of_norm(stream, up, up_bias)), down, down_bias)
-
-
-def _read_out(stream: Tensor, dtype: torch.dtype) -> Tensor:
-    return standardised(stream).to(dtype)
+    stream, normed = _carry(stream + F.linear(heads, out, out_bias), heads.dtype)
+    hidden = F.gelu(F.linear(normed, up, up_bias))
+    return _carry(stream + F.linear(hidden, down, down_bias), heads.dtype)
 
 
 def _with_biases(weights: Weights, k: int, *names: str) -> list[Tensor]:
@@ -193,26 +185,47 @@ class ZeroPointLM(LanguageModel):
         )
         self.final_norm, self.head = nn.LayerNorm(config.width), nn.Linear(config.width, vocab_size)
 
-    def fold_head(self) -> tuple[Tensor, Tensor]:
-        matrix, bias = _folded("head", self.final_norm, self.head).values()
-        return matrix, bias
+    def ends(self, parameters: Weights) -> list[Part]:
+        embedding = {"embedding": parameters.pop("embedding")}
+        return [Part(embedding, _fold_embedding), Part(parameters, _fold_head)]
 
-    def embed(self, weights: Weights, idx: Tensor, hook: SlotHook, position: int) -> Carry:
+    def fold_layer(self, p: Weights) -> Weights:
+        weights = (
+            _folded(p, "qkv", "norm", "query", "key", "read", "write", "gate", "value")
+            | _folded(p, "out", "read_norm", "out")
+            | _folded(p, "up", "ffn_norm", "up")
+            | _folded(p, "down", None, "down")
+        )
+        if "query.weight" in p:
+            return weights
+        config, like = self.config, p["value.bias"]
+        shape = config.heads, config.slots
+        theta = p["decay"] if "decay" in p else _starting_decay(config, like.device).to(like)
+        return weights | {
+            # 1 - λ is worked out by itself, as λ near one would round it away.
+            "log_decay": (-(-theta).sigmoid() / 2).log1p().view(shape),
+            "start": p["start"] if "start" in p else like.new_zeros(*shape, config.head_dim),
+        }
+
+    def embed(
+        self, weights: Weights, idx: Tensor, jit: Jit, hook: SlotHook, position: int
+    ) -> Carry:
         x = F.embedding(idx, weights["embedding"])
-        return (hook(0, x + sinusoids(x, position) if self.config.positions else x),)
+        x = hook(0, x + sinusoids(x, position) if self.config.positions else x)
+        return jit(_carry)(x, weights["1.qkv"].dtype)
 
     def write(self, weights: Weights, k: int, carry: Carry, jit: Jit, past: Past | None) -> Tensor:
-        inputs = carry[0], *_with_biases(weights, k, "qkv")
+        inputs = carry[1], *_with_biases(weights, k, "qkv")
         if not self.config.remembers(k):
             return jit(_attend)(*inputs, self.config, past)
         memory = weights[f"{k}.log_decay"], weights[f"{k}.start"]
         return jit(_recall)(*inputs, *memory, self.config, past)
 
     def mix(self, weights: Weights, k: int, carry: Carry, slot: Tensor, jit: Jit) -> Carry:
-        return (jit(_mix)(carry[0], slot, *_with_biases(weights, k, "out", "up", "down")),)
+        return jit(_mix)(carry[0], slot, *_with_biases(weights, k, "out", "up", "down"))
 
     def read_out(self, weights: Weights, carry: Carry, jit: Jit) -> Tensor:
-        return jit(_read_out)(carry[0], weights["head"].dtype)
+        return carry[1]
 
     @property
     def has_fixed_state(self) -> bool:
@@ -229,13 +242,13 @@ class ZeroPointLM(LanguageModel):
 
     def readings(self, weights: Weights, slots: Sequence[Tensor]) -> dict[str, Tensor]:
         """Each is (layers with memory, heads, slots)."""
-        rows, carry = [], (slots[0],)
+        rows, carry = [], _carry(slots[0], weights["head"].dtype)
         for k in range(1, self.config.layers + 1):
             if self.config.remembers(k):
                 matrix, bias = _with_biases(weights, k, "qkv")
-                write, read, _ = _addresses(carry[0], matrix, bias, self.config)
+                write, read, _ = _addresses(carry[1], matrix, bias, self.config)
                 half_lives = -math.log(2) / weights[f"{k}.log_decay"]
                 rows.append(torch.stack([half_lives, write.mean((0, 1)), read.mean((0, 1))]))
-            carry = (self.mix(weights, k, carry, slots[k], eager)[0],)
+            carry = self.mix(weights, k, carry, slots[k], eager)
         names = "half_lives", "write_use", "read_use"
         return dict(zip(names, torch.stack(rows, dim=1), strict=True)) if rows else {}

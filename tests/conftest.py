@@ -1,3 +1,4 @@
+import faulthandler
 import multiprocessing
 import os
 import shutil
@@ -52,6 +53,7 @@ def _leave_nothing_behind():
     numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
     handlers = [signal.getsignal(number) for number in numbers]
     yield
+    faulthandler.cancel_dump_traceback_later()
     for number, handler in zip(numbers, handlers, strict=True):
         signal.signal(number, handler)
     for reader in multiprocessing.active_children():

@@ -98,7 +98,7 @@ def small(run, source, *overrides):
 
 def train_here(job, overrides=()):
     """As one rank on the CPU, in this process."""
-    with mock.patch("torch.cuda.is_available", return_value=False):
+    with mock.patch("slotstack.trainer.hardware.has_gpus", return_value=False):
         try:
             assembly.train(load_job(str(job), overrides), Ranks(), time.monotonic())
         finally:

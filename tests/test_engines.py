@@ -1,12 +1,13 @@
 """Real torchrun ranks under each engine."""
 
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
 from helpers import assert_same_run, checkpoint, column, metrics, small, torchrun, train
 
-from slotstack.tools.bench_step import in_own_process
 from slotstack.trainer import assembly
 from slotstack.trainer.dumps import read_dumps
 from slotstack.trainer.job_file import load_job
@@ -132,9 +133,11 @@ def test_a_resume_takes_no_more_gpu_memory_than_a_fresh_start(corpus, tmp_path, 
     peaks = []
     for limit in ("run.stop_at_step=7", "run.stop_at_step=null"):
         arguments = small(tmp_path, corpus, *ENGINES[engine], "model.width=512", limit)
-        peaks.append(in_own_process(train_on_gpu, arguments)[1])
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            peaks.append(pool.submit(peak_of_training, arguments).result())
     assert peaks[1] <= peaks[0]
 
 
-def train_on_gpu(arguments):
+def peak_of_training(arguments):
     assembly.train(load_job("tiny", arguments), Ranks(), time.monotonic())
+    return torch.cuda.max_memory_allocated()

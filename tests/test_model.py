@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch._dynamo.utils import counters
 
 from slotstack.model import DeltaConfig, DeltaLM, loss
 from slotstack.model.catalog import outline
@@ -105,9 +106,12 @@ def test_the_compiled_step_is_right_and_compiles_once(device):
     inputs, targets = tokens(4).to(device)
     fast = fast_step(model, inputs, targets, torch.float32, compiled)
     torch.testing.assert_close(fast, plain_step(model, inputs, targets), check_dtype=False)
-    with torch.compiler.set_stance("fail_on_recompile"):  # more layers, and a short last pass
-        deeper = small_model(torch.float32, device, layers=5)
-        fast_step(deeper, inputs[:3], targets[:3], torch.float32, compiled)
+    with torch.compiler.set_stance("fail_on_recompile"):  # a short last pass
+        fast_step(model, inputs[:3], targets[:3], torch.float32, compiled)
+    graphs = counters["stats"]["unique_graphs"]
+    deeper = small_model(torch.float32, device, layers=12)
+    fast_step(deeper, inputs, targets, torch.float32, compiled)
+    assert counters["stats"]["unique_graphs"] - graphs <= 4  # those that take all layers at once
 
 
 @given(position=st.integers(0, 11))
@@ -126,7 +130,7 @@ def test_any_split_over_ranks_gives_the_batchs_loss(rows, ranks, most):
     splits = [Split.even(rank, ranks, rows, most) for rank in range(ranks)]
     losses = [StepLoss(model, split, torch.float64, eager)(inputs, targets) for split in splits]
     assert splits[0].micro_batch <= most
-    torch.testing.assert_close(torch.stack(losses).mean(), plain_step(model, inputs, targets)[0])
+    torch.testing.assert_close(torch.stack(losses).sum(), plain_step(model, inputs, targets)[0])
 
 
 def test_scores_are_each_positions_loss_and_margin():

@@ -1,8 +1,12 @@
 """`slotstack check`: what can be known about a job before money is spent on it."""
 
+import os
+import tempfile
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ..data.corpus import Corpus
@@ -30,6 +34,7 @@ class Checklist:
     show: Callable[[str], object]  # is given each line as soon as it is known
     facts: dict[str, Any] = field(default_factory=dict)
     checks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    _disk: Path | None = None  # where the trial run is saved, if not in the temporary folder
 
     @property
     def ok(self) -> bool:
@@ -46,7 +51,9 @@ class Checklist:
 
     def settings(self) -> None:
         job = self.job
-        model = outline(job.model, load_tokenizer(job.data).vocab_size)
+        tokenizer = load_tokenizer(job.data)
+        self._text_vocab_size = tokenizer.text_vocab_size
+        model = outline(job.model, tokenizer.vocab_size)
         self.facts |= {
             "parameters": model.parameter_count(),
             "vocab_size": model.vocab_size,
@@ -64,12 +71,21 @@ class Checklist:
         self._try("wandb", self._wandb)
 
     def devices(self, ranks: int, steps: int, price: float | None) -> None:
-        request = {"job": self.job.model_dump(), "vocab_size": self.facts["vocab_size"]}
-        _, report = on_ranks(rehearse, request | {"steps": steps}, ranks)
-        if self._try("all-reduce", lambda: judge_all_reduce(report, ranks)):
-            self._try("memory", lambda: _judge_memory(report))
-            if steps:
-                self._try("speed", lambda: self._speed(report, ranks, price))
+        request = {
+            "job": self.job.model_dump(),
+            "vocab_size": self.facts["vocab_size"],
+            "text_vocab_size": self._text_vocab_size,
+            "steps": steps,
+        }
+        with tempfile.TemporaryDirectory(prefix=".check-", dir=self._disk) as scratch:
+            request["scratch"] = scratch
+            _, report = on_ranks(rehearse, request, ranks, self.job.run.hang_minutes)
+        self._try("all-reduce", lambda: judge_all_reduce(report, ranks))
+        judges = {"compiler": _judge_compiler, "memory": _judge_memory, "trial": _judge_trial}
+        if steps:
+            judges["speed"] = partial(self._speed, ranks=ranks, price=price)
+        if "all_reduce" in report:  # each of the others runs only if the one before it did
+            all(self._try(name, partial(judge, report)) for name, judge in judges.items())
 
     def _storage(self) -> str:
         job = self.job
@@ -89,6 +105,9 @@ class Checklist:
         text += "" if folder.local else " here, where each is staged"
         if free < needed:
             raise JobError(f"{text}. Make room, or lower checkpoint.keep")
+        if folder.local:  # a folder that holds a run must hold nothing else
+            above = folder.local.absolute().parents
+            self._disk = next((each for each in above if os.access(each, os.W_OK)), None)
         return f"{job.run.dir} is writable; {text}"
 
     def _source(self) -> str:
@@ -125,8 +144,6 @@ class Checklist:
         return str(mode)
 
     def _speed(self, report: dict[str, Any], ranks: int, price: float | None) -> str:
-        if "tokens_per_s" not in report:
-            raise JobError("the steps did not finish; their error is above")
         done = self.facts.get("resumes_from_step", 0) * self.job.train.batch_tokens
         hours = (self.facts["tokens"] - done) / report["tokens_per_s"] / 3600
         self.facts |= {"tokens_per_s": report["tokens_per_s"], "hours": hours}
@@ -148,6 +165,19 @@ def judge_all_reduce(report: dict[str, Any], ranks: int) -> str:
     return f"right on {ranks} x {report['device']}{speed}"
 
 
+def _judge_compiler(report: dict[str, Any]) -> str:
+    if "compiles" not in report:
+        raise JobError("torch.compile does not work; its error is above")
+    return "torch.compile works" if report["compiles"] else "not needed, as train.compile is off"
+
+
+def _judge_trial(report: dict[str, Any]) -> str:
+    if "peak_bytes" not in report:
+        raise JobError("a short run of the job did not finish; its error is above")
+    peak = report["peak_bytes"] / 1e9
+    return f"a short run trained, saved, resumed and was measured, in at most {peak:.1f} GB a rank"
+
+
 def _judge_memory(report: dict[str, Any]) -> str:
     if "needed_bytes" not in report:
         raise JobError("one sequence did not run; its error is above")
@@ -155,6 +185,6 @@ def _judge_memory(report: dict[str, Any]) -> str:
         f"at most about {report['needed_bytes'] / 1e9:.1f} of {report['usable_bytes'] / 1e9:.1f} "
         f"GB a rank, with {report['micro_batch']} sequences a pass"
     )
-    if report["needed_bytes"] > report["usable_bytes"] and "tokens_per_s" not in report:
+    if report["needed_bytes"] > report["usable_bytes"] and "peak_bytes" not in report:
         raise JobError(f"{text}. Lower train.micro_batch, or settle it with --steps 1")
     return text

@@ -67,7 +67,7 @@ def check(
     settings_only: Annotated[bool, typer.Option(help="Try no source, disk or device.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Try a job's settings, storage, source, wandb login and devices."""
+    """Try a job's settings, storage, source, wandb login and devices, and a short run of it."""
     from ..trainer.job_file import load_job
     from ..trainer.launch import keep_compiled_code
     from .check import Checklist
@@ -289,20 +289,25 @@ def bench(
     only: Annotated[Literal["data", "step"] | None, typer.Option(help="Default: both.")] = None,
     size: Annotated[list[str] | None, typer.Option(help="A job to time. May be repeated.")] = None,
     steps: Annotated[int, typer.Option(min=1, help="Timed steps, after one to compile.")] = 3,
+    nproc: Nproc = None,
     trace: Annotated[Path | None, typer.Option(help="A folder for profiler traces.")] = None,
     text: Annotated[str, typer.Option(help="A source to tokenize.")] = "python-stdlib",
     tokenizer: Annotated[str, typer.Option(help="For the data rows.")] = "openai-community/gpt2",
     as_json: AsJson = False,
 ) -> None:
-    """Time the input pipeline and the training step, each beside its plain counterpart."""
-    from .bench import describe, measure
+    """Time the input pipeline, the link and both engines, and check their values."""
+    from ..trainer.metrics import finite
+    from .bench import measure, table_head, table_line
+    from .spawn import rank_count
 
-    rows = []
-    for row in measure(only, size or (), overrides or (), steps, trace, text, tokenizer):
+    rows: list[dict[str, Any]] = []
+    ranks = rank_count(nproc)
+    for row in measure(only, size or (), overrides or (), steps, ranks, trace, text, tokenizer):
+        typer.echo(table_line(row) if rows else f"{table_head()}\n{table_line(row)}", err=as_json)
         rows.append(row)
-        typer.echo(describe(row), err=as_json)
     if as_json:
-        _print_json(rows)
+        _print_json([finite(row) for row in rows])
+    raise typer.Exit(2 if any("failed" in row for row in rows) else 0)
 
 
 @app.command()

@@ -10,25 +10,28 @@ from typing import Any
 
 from ..trainer.launch import as_rank
 from ..trainer.ranks import Ranks
+from ..trainer.settings import RunSettings
 from .spawn import spawn
 
 Findings = dict[str, Any]
 Task = Callable[[dict[str, Any], Ranks], Iterator[Findings]]
 
 
-def on_ranks(task: Task, request: dict[str, Any], ranks: int) -> tuple[int, Findings]:
+def on_ranks(
+    task: Task, request: dict[str, Any], ranks: int, hang_minutes: float = RunSettings.hang_minutes
+) -> tuple[int, Findings]:
     """The exit code, and all that the lead yielded, even if it then hung or crashed."""
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "findings.json")
         result.write_text("{}")
-        arguments = [task.__module__, task.__name__, json.dumps(request), str(result)]
-        return spawn(__name__, arguments, ranks), json.loads(result.read_bytes())
+        call = [task.__module__, task.__name__, json.dumps(request), str(hang_minutes), str(result)]
+        return spawn(__name__, call, ranks), json.loads(result.read_bytes())
 
 
-def _serve(module: str, name: str, request: str, result: str) -> None:
-    ranks = Ranks()
+def _serve(module: str, name: str, request: str, hang_minutes: str, result: str) -> None:
+    task, ranks = getattr(importlib.import_module(module), name), Ranks(float(hang_minutes))
     findings: Findings = {}
-    for found in getattr(importlib.import_module(module), name)(json.loads(request), ranks):
+    for found in task(json.loads(request), ranks):
         findings |= found
         if ranks.is_lead:
             Path(result).write_text(json.dumps(findings))

@@ -27,13 +27,18 @@ _SHOWN = 5
 def replay(request: dict[str, Any], ranks: Ranks) -> Iterator[dict[str, Any]]:
     """On every rank; the lead yields the result. Nothing in the run is written to."""
     step = request["step"]
-    start, recorded = ranks.on_lead(lambda: _start_before(**request)) or (None, None)
+    start, recorded = ranks.on_lead(lambda: _start_before(**request), is_reading=True) or (
+        None,
+        None,
+    )
     reader = start_reading(start) if start else None
     job, first = ranks.ask(start, lambda at: (at.job, at.step + 1))
-    engine = engine_at(start, ranks.ask(reader, lambda it: it.held_out()[1]), ranks)
+    ranks.watchdog.minutes = job.run.hang_minutes
+    survey = ranks.ask(reader, lambda it: it.held_out()[1], is_reading=True)
+    engine = engine_at(start, survey, ranks)
 
     def next_batch() -> tuple[Delivery | None, Tensor]:
-        delivery = ranks.on_lead(lambda: reader.next_batch() if reader else None)
+        delivery = ranks.on_lead(lambda: reader.next_batch() if reader else None, is_reading=True)
         return delivery, spread_batch(delivery, job, ranks)
 
     for earlier in trange(first, step, desc="catching up", disable=None if ranks.is_lead else True):
@@ -95,6 +100,7 @@ def _by_sequence(engine: Engine, batch: Tensor, norm: float) -> list[list[float]
     parameters = list(step.model.parameters())
     figures = torch.zeros(3, rows, dtype=torch.float64)
     for row in range(ranks.rank, rows, ranks.count):
+        ranks.watchdog.feed()
         loss = one_row(*batch[:, row : row + 1])
         parts = torch.autograd.grad(loss / rows, parameters)
         wholes = map(engine.gradient_of, parameters)

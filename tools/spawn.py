@@ -5,11 +5,12 @@ import os
 import sys
 from collections.abc import Sequence
 
-import psutil
 import torch
 from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from ..trainer import container
 
 
 def rank_count(asked: int | None) -> int:
@@ -19,8 +20,7 @@ def rank_count(asked: int | None) -> int:
 def spawn(module: str, arguments: Sequence[str], ranks: int) -> int:
     """Run a module on each rank and return the exit code, without torchrun's own traceback."""
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
-    cores = psutil.cpu_count(logical=False) or 1
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // ranks)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, container.cores() // ranks)))
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "300")  # time to save after a signal
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     # -P keeps the working folder's files from shadowing libraries.

@@ -13,12 +13,12 @@ from ..data.held_out import Survey, Validation
 from ..data.reader import Reader
 from ..model import LanguageModel, build
 from ..model.catalog import outline
-from ..model.jit import compiled, eager, recomputing
+from ..model.jit import compile_error, compiled, eager, recomputing
 from . import hardware
 from .control import Control
 from .ddp import DDPEngine
 from .engine import Engine
-from .errors import storage_errors
+from .errors import JobError, storage_errors
 from .lead import Lead
 from .loop import Trainer
 from .memory import largest_micro_batch
@@ -63,11 +63,11 @@ def _look(job: Job) -> tuple[Tenancy, Start]:
 
 def _assemble(asked: Job, ranks: Ranks, launched: float) -> Trainer:
     # Whatever may be None below is held by the lead alone.
-    tenancy, start = ranks.on_lead(lambda: _look(asked)) or (None, None)
+    tenancy, start = ranks.on_lead(lambda: _look(asked), is_reading=True) or (None, None)
     reader = start_reading(start) if start else None
     job, step, tokenizer = ranks.ask(start, lambda at: (at.job, at.step, at.tokenizer))
     spikes = ranks.ask(start, lambda at: SpikeWatch(at.rows, job.diagnostics.spike_dumps))
-    validation, survey = ranks.ask(reader, Reader.held_out)
+    validation, survey = ranks.ask(reader, Reader.held_out, is_reading=True)
     if survey:
         ranks.ask(start, partial(check_budget, survey=survey))
     engine = engine_at(start, survey, ranks)
@@ -88,6 +88,7 @@ def _assemble(asked: Job, ranks: Ranks, launched: float) -> Trainer:
 def engine_at(start: Start | None, survey: Survey | None, ranks: Ranks) -> Engine:
     """On every rank, the model and the optimizer as they are at the lead's start."""
     job, step, vocab_size = ranks.ask(start, lambda at: (at.job, at.step, at.tokenizer.vocab_size))
+    require_compiler(job, ranks)
     model = outline(job.model, vocab_size)
     _fill(model, _starting_parameters(start, survey) if start else None, ranks)
     engine = make_engine(make_step_loss(model, job, ranks), job, ranks)
@@ -145,20 +146,28 @@ def _announce(start: Start, notes: dict[str, Any]) -> None:
         log.info("changed since then: %s", ", ".join(start.changes))
 
 
+def require_compiler(job: Job, ranks: Ranks) -> None:
+    """Raise on every rank if the job compiles and any rank cannot."""
+    if job.train.compile and (causes := [*filter(None, ranks.gather(compile_error(ranks.device)))]):
+        raise JobError(
+            f"torch.compile does not work here: {causes[0]}\nIt needs g++ and Python's headers "
+            "(on Debian and Ubuntu: apt install g++ python3-dev). Or set train.compile=false"
+        )
+
+
 def make_step_loss(model: LanguageModel, job: Job, ranks: Ranks) -> StepLoss:
     precision, most = job.train.precision, job.train.micro_batch
     if precision == "auto":
         (any_lacks_it,) = ranks.largest(not hardware.has_fast_bf16(ranks.device))
         precision = "fp32" if any_lacks_it else "bf16"
     dtype = hardware.DTYPES[precision]
-    context, recompute = job.data.context, job.train.recompute
     if most == "auto":
         memory = hardware.usable_memory(ranks.device)
-        (negated,) = ranks.largest(-largest_micro_batch(model, dtype, context, recompute, memory))
+        (negated,) = ranks.largest(-largest_micro_batch(model, dtype, job, memory))
         most = -negated
     split = Split.even(ranks.rank, ranks.count, job.batch_rows, most)
     jit = compiled if job.train.compile else eager
-    return StepLoss(model, split, dtype, recomputing(jit) if recompute else jit)
+    return StepLoss(model, split, dtype, recomputing(jit) if job.train.recompute else jit)
 
 
 def make_engine(step_loss: StepLoss, job: Job, ranks: Ranks) -> Engine:

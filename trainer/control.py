@@ -1,6 +1,5 @@
-"""When to stop and when to save, agreed by all ranks, and what happens if one never answers."""
+"""When to stop and when to save, agreed by all ranks."""
 
-import faulthandler
 import signal
 import time
 from enum import IntEnum
@@ -8,8 +7,6 @@ from enum import IntEnum
 from .lead import Lead
 from .ranks import Ranks
 from .settings import RunSettings
-
-POLL_SECONDS = 0.5
 
 
 class Stop(IntEnum):
@@ -29,7 +26,7 @@ class Control:
     ) -> None:
         self.stop = Stop.NO
         self.save_is_due = False
-        self._settings, self._ranks, self._lead = settings, ranks, lead
+        self._ranks, self._lead = ranks, lead
         self._deadline = launched + 60 * (settings.time_limit_minutes or float("inf"))
         self._signalled = False
         # A closed terminal sends SIGHUP, unless nohup has seen to it.
@@ -42,8 +39,6 @@ class Control:
 
     def agree(self, lead_is_ready: bool = False) -> bool:
         """Bring `stop` and `save_is_due` up to date, and tell all ranks the lead's answer."""
-        # If the next call does not come in time, this prints every thread's stack and exits.
-        faulthandler.dump_traceback_later(60 * self._settings.hang_minutes, exit=True, file=2)
         lead = self._lead
         reasons = {
             Stop.TIME_LIMIT: time.monotonic() > self._deadline,
@@ -62,6 +57,3 @@ class Control:
     def should_stop(self) -> bool:
         self.agree()
         return bool(self.stop)
-
-    def close(self) -> None:
-        faulthandler.cancel_dump_traceback_later()

@@ -1,17 +1,13 @@
-"""The `ddp` engine: plain data parallelism, with the whole optimizer on every rank.
-
-It does without torch's wrapper. A step has one short backward pass, so there is nothing to overlap
-with, and the wrapper regroups gradients after a launch's first step, which on three or more ranks
-would round that step differently in a resumed run.
-"""
+"""The `ddp` engine: torch's DistributedDataParallel, with the whole optimizer on every rank."""
 
 from collections.abc import Iterable
 
-import torch.distributed as dist
+import torch
 from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
 
 from .engine import Engine, Gradient
-from .hardware import DTYPES
 from .muon import Muon
 from .optimizers import fill_state
 from .ranks import Ranks
@@ -26,21 +22,26 @@ class DDPEngine(Engine):
         matrices = self.model.matrices() if job.optimizer.name == "muon" else []
         self._muon = Muon(matrices, job.optimizer, step_loss.dtype, ranks)
         self._states = dict(self.optimizer.state) | self._muon.state
-        self._wire = DTYPES[job.engine.wire]
-        parameters = list(self.model.parameters())
-        self._flat = parameters[0].new_zeros(self.model.parameter_count())
-        self._gradients = self._flat.split([parameter.numel() for parameter in parameters])
-        for parameter, gradient in zip(parameters, self._gradients, strict=True):
-            parameter.grad = gradient.view_as(parameter)
+        self._module: nn.Module = step_loss
+        if ranks.count > 1:
+            self._module = DistributedDataParallel(
+                step_loss, init_sync=False, gradient_as_bucket_view=True
+            )
+            if self.wire == "bf16":
+                self._module.register_comm_hook(None, bf16_compress_hook)
+            # It regroups the gradients after its first backward pass. Were that pass a step, three
+            # or more ranks would round it differently from the same step of an unbroken run.
+            shape = 2, ranks.count, job.data.context
+            self._backward(*torch.zeros(shape, dtype=torch.int32, device=ranks.device))
 
-    def _backward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        loss = self.step_loss(inputs, targets)
-        self._flat.zero_()
-        (loss / self.ranks.count).backward()
-        if self.ranks.count > 1:
-            dist.all_reduce(sent := self._flat.to(self._wire))
-            self._flat.copy_(sent)  # nothing to do in float32, where they are one tensor
-        return loss, nn.utils.get_total_norm(self._gradients)
+    def _backward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        self.model.zero_grad()
+        loss = self._module(inputs, targets)
+        (loss * self.ranks.count).backward()  # DDP averages what should add up
+        return loss
+
+    def _own_gradients(self) -> list[Tensor]:
+        return list(map(self.gradient_of, self.model.parameters())) if self.ranks.is_lead else []
 
     def _step(self) -> None:
         self.optimizer.step()

@@ -18,6 +18,8 @@ from .validation import Validator
 
 Dump = dict[str, Any]
 
+_PASS_TOKENS = 2048  # a dump is not compiled, and must still need less memory than a step
+
 
 def gradient_norms(engine: Engine) -> Dump:
     """By parameter and, for a slot-stack, by gate block. Call it before the update."""
@@ -44,7 +46,8 @@ class Diagnostics:
         rows, split = validator.text[:, :sequences].long(), engine.step_loss.split
         self._tokens = rows[0].numel()
         mine = rows[:, split.rank :: split.ranks]
-        self._passes = mine.split(split.micro_batch, dim=1) if mine.numel() else ()
+        at_once = min(split.micro_batch, max(1, _PASS_TOKENS // rows.shape[2]))
+        self._passes = mine.split(at_once, dim=1) if mine.numel() else ()
 
     def before_update(self) -> None:
         self._gradients = gradient_norms(self._engine)

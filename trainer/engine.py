@@ -33,10 +33,16 @@ class Engine(ABC):
     def __init__(self, step_loss: StepLoss, job: Job, ranks: Ranks) -> None:
         self.step_loss, self.model, self.ranks = step_loss, step_loss.model, ranks
         self.optimizer, self._clip = make_adamw(self.model, job.optimizer), job.train.clip
+        precision = "bf16" if step_loss.dtype == torch.bfloat16 else "fp32"
+        self.wire = precision if job.engine.wire == "auto" else job.engine.wire
 
     @abstractmethod
-    def _backward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """This rank's loss, and the norm of the averaged gradient."""
+    def _backward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """Sum the ranks' gradients, and return this rank's share of the loss."""
+
+    @abstractmethod
+    def _own_gradients(self) -> list[Tensor]:
+        """Return the parts of the summed gradient that this rank alone counts in the norm."""
 
     @abstractmethod
     def _step(self) -> None: ...
@@ -62,9 +68,11 @@ class Engine(ABC):
 
     def backward(self, batch: Tensor) -> Gradient:
         """From the global batch: inputs and targets, (2, rows, context)."""
-        loss, norm = torch.stack(self._backward(*batch)).tolist()  # the step's one wait
-        ranks = self.ranks
-        return Gradient(*ranks.reduce([loss / ranks.count, norm if ranks.is_lead else 0]))
+        share = self._backward(*batch).detach()
+        own = nn.utils.get_total_norm(self._own_gradients() or share.new_zeros(1))
+        loss, norm = torch.stack([share, own]).tolist()  # the step's one wait
+        loss, square = self.ranks.reduce([loss, norm**2])
+        return Gradient(loss, math.sqrt(square))
 
     def update(self, gradient: Gradient, lr: float) -> None:
         """If the gradient is not finite, drop it and change nothing."""

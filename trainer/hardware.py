@@ -5,20 +5,64 @@ import os
 import platform
 import re
 import time
+import warnings
 from collections.abc import Callable
+from pathlib import Path
 
-import psutil
 import torch
+
+from . import container
+from .errors import JobError
 
 # Dense bf16 FLOP/s, by a part of the device's name. The H100's other variants have lower peaks.
 _PEAKS = {"H100 80GB HBM3": 989e12, "H200": 989e12, "A100": 312e12, "RTX 4090": 165e12}
 _OTHER_VARIANTS = ("NVL", "Laptop", "4090 D", "MIG")
+_CUDA_ERRORS_WITHOUT_GPUS = (34, 100)  # a stub library, and no device
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-def default_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+def has_gpus() -> bool:
+    """Say whether this process is given any NVIDIA GPU, usable by torch or not."""
+    if torch.cuda.is_available():
+        return True
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    try:
+        return ctypes.CDLL("libcuda.so.1").cuInit(0) not in _CUDA_ERRORS_WITHOUT_GPUS
+    except OSError:  # as in a container that has the cards and not the driver's library
+        return any(Path("/dev").glob("nvidia[0-9]*"))
+
+
+def default_device(index: int = 0) -> torch.device:
+    """Return a GPU, or the CPU on a host with none. It never falls back from one to the other."""
+    with warnings.catch_warnings(action="ignore"):  # the error below gives the cause
+        if not has_gpus():
+            return torch.device("cpu")
+    try:
+        return torch.ones(1, device=torch.device("cuda", index)).device
+    except (AssertionError, RuntimeError) as error:
+        cause = str(error).splitlines()[0]
+        raise JobError(
+            f"this host has a GPU that torch {torch.__version__} cannot use: {cause}\n"
+            "Install a torch that is built for this driver and card, or update the driver. "
+            "To use the CPU instead, set CUDA_VISIBLE_DEVICES=-1"
+        ) from error
+
+
+def rank_device() -> torch.device:
+    """Choose this rank's device, and set the process up for it."""
+    wanted, present = ranks_on_host(), torch.cuda.device_count()
+    if 0 < present < wanted:
+        raise JobError(f"{wanted} ranks were started on a host with {present} GPUs")
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), container.cores()))
+    device = default_device(int(os.environ.get("LOCAL_RANK", 0)))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    else:
+        keep_freed_memory()
+    return device
 
 
 def ranks_on_host() -> int:
@@ -69,4 +113,4 @@ def usable_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     # Not what is free just now, which would give a resume another micro-batch.
-    return psutil.virtual_memory().total // ranks_on_host()
+    return container.memory() // ranks_on_host()

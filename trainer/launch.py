@@ -38,7 +38,7 @@ def run_rank(job_name: str, overrides: Sequence[str]) -> NoReturn:
         from .ranks import Ranks
 
         job = load_job(job_name, overrides)
-        ranks = Ranks()
+        ranks = Ranks(job.run.hang_minutes)
         train(job, ranks, launched)
         ranks.close()
 

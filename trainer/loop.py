@@ -2,18 +2,19 @@
 
 import math
 import time
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
 from ..data.stream import Delivery
-from .control import POLL_SECONDS, Control, Stop
+from .control import Control, Stop
 from .diagnostics import Diagnostics
 from .engine import Engine
 from .errors import RunFailed
 from .lead import Lead
 from .metrics import Row
-from .ranks import Ranks
+from .ranks import POLL_SECONDS, Ranks
 from .settings import Job
 from .spikes import SpikeWatch, measure_spike
 from .validation import Validator, as_tensor
@@ -25,6 +26,8 @@ _MOST_SKIPS_IN_A_ROW = 5
 def spread_batch(delivery: Delivery | None, job: Job, ranks: Ranks) -> Tensor:
     """The lead's inputs and targets, (2, rows, context), on every rank."""
     batch = as_tensor(delivery.batch) if delivery else None
+    if batch is not None and ranks.device.type == "cuda":
+        batch = batch.pin_memory()  # a copy from pageable memory would wait for the optimizer
     return ranks.spread(batch, (2, job.batch_rows, job.data.context), torch.int32)
 
 
@@ -52,10 +55,10 @@ class Trainer:
             if self._lead:
                 self._lead.abandon(error)
             raise
-        self._control.close()
         self._engine.close()
         reason = self._control.stop.name.lower().replace("_", " ")
-        self._ranks.ask(self._lead, lambda lead: lead.close(self._step, reason))
+        with self._time_for_storage():
+            self._ranks.ask(self._lead, lambda lead: lead.close(self._step, reason))
 
     def _run(self) -> None:
         job, control, lead = self._job, self._control, self._lead
@@ -63,13 +66,18 @@ class Trainer:
             self._validate()  # the last launch was stopped in the middle of it
         while self._step < job.train.steps:
             began = time.perf_counter()
-            if (batch := self._next_batch()) is None:
+            if not self._wait_for_batch():
                 break
             waited = time.perf_counter() - began
+            batch = spread_batch(lead.peek(0) if lead else None, job, self._ranks)
             self._step = step = self._step + 1
             row = {"skipped": True} if step in job.train.skip_steps else self._train_on(batch)
             if lead:
                 lead.record_step(row, time.perf_counter() - began, waited)
+            if not self._saved_step and (job.dumps_at(step) or job.saves_at(step)):
+                # Otherwise a fault in what follows would restart the run from nothing, for ever.
+                self._save()
+                self._wait_for_saver()
             if job.dumps_at(step):
                 dump = self._diagnostics.dump(step, keep_alive=control.agree)
                 if lead:
@@ -81,18 +89,18 @@ class Trainer:
         self._save()
         self._wait_for_saver()
 
-    def _next_batch(self) -> Tensor | None:
-        """None if the run is to stop."""
+    def _wait_for_batch(self) -> bool:
+        """Return once the lead has the next batch, or False if the run is to stop."""
         job, control, lead = self._job, self._control, self._lead
         if self._step >= (job.run.stop_at_step or math.inf):
             control.stop = max(control.stop, Stop.STEP_LIMIT)
         while not control.stop:
             delivery = lead.peek(POLL_SECONDS) if lead else None
             if control.agree(delivery is not None) and not control.stop:
-                return spread_batch(delivery, job, self._ranks)
+                return True
             if control.save_is_due:  # the data may be a long time coming
                 self._save()
-        return None
+        return False
 
     def _train_on(self, batch: Tensor) -> Row:
         job, step, engine, spikes = self._job, self._step, self._engine, self._spikes
@@ -139,6 +147,12 @@ class Trainer:
 
     def _wait_for_saver(self) -> None:
         saver = self._lead.saver if self._lead else None
-        while not self._control.agree(bool(saver and not saver.is_busy)):
-            if saver:
-                saver.wait(POLL_SECONDS)
+        with self._time_for_storage():
+            while not self._control.agree(bool(saver and not saver.is_busy)):
+                if saver:
+                    saver.wait(POLL_SECONDS)
+
+    def _time_for_storage(self) -> AbstractContextManager[None]:
+        """Let a block wait out an outage of the storage, but not a write that never returns."""
+        job = self._job
+        return self._ranks.watchdog.deadline(job.run.hang_minutes + job.checkpoint.outage_minutes)

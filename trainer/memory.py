@@ -8,13 +8,12 @@ from torch import Tensor
 from ..model import LanguageModel
 from ..model.jit import Jit, eager, recomputing
 from ..model.loss import chunk_tokens
+from .settings import Job
 
 # Past this many tokens a pass is no faster for being larger.
 _ENOUGH_TOKENS = {"cuda": 32_768, "cpu": 2048}
-# Float32 parameters, two moments, gradient sums, and the engine's gradients and master copy (24);
-# weights and one pass's gradients in the compute type (up to 8).
-_BYTES_A_PARAMETER = 32
-_HEADROOM = 0.85  # for fragments and the backward pass's own tensors
+_STATE_BYTES = 20  # a parameter in float32, its master copy, two moments, and its gradient's sum
+_HEADROOM = 0.9  # for the allocator's fragments
 
 
 def kept_for_backward(forward: Callable[[], object], weights: Iterable[Tensor]) -> int:
@@ -44,18 +43,18 @@ def sequence_bytes(model: LanguageModel, dtype: torch.dtype, context: int, recom
     return kept(recomputing(eager)) + kept(eager) // len(model.layers) if recompute else kept(eager)
 
 
-def fixed_bytes(model: LanguageModel, device: torch.device) -> int:
-    """What training takes whatever the micro-batch."""
-    one_chunk_of_logits = 12 * chunk_tokens(device) * model.vocab_size
-    return _BYTES_A_PARAMETER * model.parameter_count() + one_chunk_of_logits
+def fixed_bytes(model: LanguageModel, dtype: torch.dtype, is_compiled: bool) -> int:
+    """Return what training takes whatever the micro-batch."""
+    # In the compute type there are the weights, and one pass's gradients.
+    state = (_STATE_BYTES + 2 * dtype.itemsize) * model.parameter_count()
+    # The loss has three copies of a chunk's logits. Uncompiled, they are in float32.
+    logits = 3 * chunk_tokens(model.embedding.device) * model.vocab_size
+    return state + logits * (dtype if is_compiled else torch.float32).itemsize
 
 
-def largest_micro_batch(
-    model: LanguageModel, dtype: torch.dtype, context: int, recompute: bool, memory: int
-) -> int:
+def largest_micro_batch(model: LanguageModel, dtype: torch.dtype, job: Job, memory: int) -> int:
     """In sequences. A power of two, so that a small change in free memory does not move it."""
-    device = next(model.parameters()).device
-    most = _ENOUGH_TOKENS[device.type] // context
-    room = _HEADROOM * memory - fixed_bytes(model, device)
-    fitting = min(most, int(room // sequence_bytes(model, dtype, context, recompute)))
-    return 1 << (max(1, fitting).bit_length() - 1)
+    most = _ENOUGH_TOKENS[model.embedding.device.type] // job.data.context
+    room = _HEADROOM * memory - fixed_bytes(model, dtype, job.train.compile)
+    each = sequence_bytes(model, dtype, job.data.context, job.train.recompute)
+    return 1 << (max(1, min(most, int(room // each))).bit_length() - 1)

@@ -69,7 +69,8 @@ class ScheduleSettings:
 class EngineSettings:
     name: Literal["ddp", "deepspeed"] = "ddp"
     zero_stage: Annotated[int, Field(ge=1, le=2)] = 1
-    wire: Literal["fp32", "bf16"] = "fp32"  # the type in which ranks sum their gradients
+    # The type in which ranks sum their gradients. `auto` is that of train.precision.
+    wire: Literal["auto", "fp32", "bf16"] = "auto"
 
 
 @dataclass(frozen=True)

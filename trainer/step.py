@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from ..model import LanguageModel
 from ..model.jit import Jit
-from ..model.loss import IGNORED, with_gradients
+from ..model.loss import IGNORED
+from .accumulation import GradientSums, TiedWeights
 
 
 @dataclass(frozen=True)
@@ -47,33 +48,30 @@ class Split:
 class StepLoss(nn.Module):
     """A whole step, as the one forward and backward pass that an engine sees.
 
-    The weights are folded and cast once, and their gradients summed in float32 over the
-    micro-batches. The engine's backward pass only unfolds that sum, so gradients cross the wire
-    once a step under every engine.
+    The weights are folded and cast once. All micro-batches but the last are differentiated here,
+    and their gradients summed in float32. The engine's backward pass is the last one's. Layer by
+    layer it adds those sums and unfolds them, so the engine can send one layer's gradients while
+    the next one's are computed.
     """
 
     def __init__(self, model: LanguageModel, split: Split, dtype: torch.dtype, jit: Jit) -> None:
         super().__init__()
         self.model, self.split, self.dtype, self.jit = model, split, dtype, jit
+        self._parts = model.parts()
 
     def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
-        """From the global batch, a loss whose mean over the ranks is the batch's mean loss."""
-        total, gradients = self._accumulate(inputs, targets)
-        folded = list(self.model.fold().values())
-        return with_gradients(total, folded, gradients) * (self.split.ranks / inputs.numel())
-
-    def _accumulate(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, list[Tensor]]:
-        weights = self.model.weights(self.dtype)
-        leaves = [weight.requires_grad_() for weight in weights.values()]
-        losses: list[Tensor] = []
-        sums: list[Tensor] = []
-        for micro_batch in self.split.micro_batches(inputs, targets):
-            loss = self.model.summed_loss(weights, *micro_batch, self.jit)
-            gradients = torch.autograd.grad(loss, leaves)
-            if sums:
-                torch._foreach_add_(sums, gradients)
-            else:
-                sums = [gradient.to(loss.dtype) for gradient in gradients]
-            del gradients  # or they would stay through the next pass
+        """Return this rank's share of the global batch's mean loss."""
+        model, jit = self.model, self.jit
+        with torch.no_grad():
+            folded = [(part, part.weights(self.dtype, model.UNCAST, jit)) for part in self._parts]
+        leaves = {name: w.requires_grad_() for _, weights in folded for name, w in weights.items()}
+        *earlier, last = self.split.micro_batches(inputs, targets)
+        sums, losses = GradientSums(jit), []
+        for micro_batch in earlier:
+            loss = model.summed_loss(leaves, *micro_batch, jit)
+            sums.add(loss, leaves)
             losses.append(loss.detach())
-        return torch.stack(losses).sum(), sums
+        losses.append(model.summed_loss(TiedWeights(folded, sums), *last, jit))
+        total = torch.stack(losses).sum()
+        total.register_hook(sums.take_scale)
+        return total / inputs.numel()

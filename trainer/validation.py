@@ -42,7 +42,8 @@ class Validator:
         device = step_loss.model.embedding.device
         self.text = as_tensor(validation.text).to(device)
         self._probed = as_tensor(validation.probes).to(device) if validation.probes else None
-        self._end_of_text, self._probe_ids = tokenizer.end_of_text, tokenizer.probe_ids
+        is_start = torch.from_numpy(validation.text.inputs).flatten() == tokenizer.end_of_text
+        self._document, self._probe_ids = is_start.cumsum(0) - 1, tokenizer.probe_ids
         self._step_loss = step_loss
 
     def measure(
@@ -52,10 +53,9 @@ class Validator:
         if (scores := score(self._step_loss, self.text, should_stop)) is None:
             return None
         losses = scores[0].flatten().double().cpu()
-        document = (self.text[0].flatten().cpu() == self._end_of_text).cumsum(0) - 1
         by_document = {
-            "tokens": document.bincount().tolist(),
-            "summed_loss": document.bincount(losses).tolist(),
+            "tokens": self._document.bincount().tolist(),
+            "summed_loss": self._document.bincount(losses).tolist(),
         }
         metrics = {"val_loss": losses.mean().item()}
         for name, figures in self.probes().items():

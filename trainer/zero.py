@@ -3,8 +3,10 @@
 import logging
 import os
 import warnings
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -14,7 +16,17 @@ from .ranks import Ranks
 from .settings import Job
 from .step import StepLoss
 
-_BUCKET_ELEMENTS = 2**26  # DeepSpeed's default takes 2 GB
+
+def _data_parallel(ranks: Ranks) -> SimpleNamespace:
+    """Describe the ranks to DeepSpeed, which would otherwise make a group with its own time-out."""
+    return SimpleNamespace(
+        get_data_parallel_group=lambda: dist.group.WORLD,
+        get_data_parallel_rank=lambda: ranks.rank,
+        get_data_parallel_world_size=lambda: ranks.count,
+        get_model_parallel_group=lambda: None,
+        get_model_parallel_rank=lambda: 0,
+        get_model_parallel_world_size=lambda: 1,
+    )
 
 
 def _span(parameter: Any) -> slice | None:
@@ -37,31 +49,47 @@ class ZeroEngine(Engine):
         # on a CPU it would spend a minute building one.
         deepspeed.ops.__compatible_ops__ = {}
         self._utils = deepspeed.utils
-        self._engine, *_ = deepspeed.initialize(
+        # Computing waits for one bucket before the next is sent, so a layer must not fill two.
+        largest_layer = max(sum(map(Tensor.numel, each.parameters())) for each in self.model.layers)
+        self._engine, self._zero, *_ = deepspeed.initialize(
             model=step_loss,
             optimizer=self.optimizer,
+            mpu=_data_parallel(ranks),
             # To DeepSpeed this is float32, with no accumulation and no clipping: those are ours.
             config={
                 "train_micro_batch_size_per_gpu": 1,
                 "gradient_clipping": 0,
-                "communication_data_type": job.engine.wire if ranks.count > 1 else "fp32",
+                "gradient_allreduce_op": "sum",
+                "communication_data_type": self.wire if ranks.count > 1 else "fp32",
                 "timers": {"throughput": {"enabled": False}},
                 "zero_optimization": {
                     "stage": job.engine.zero_stage,
-                    "reduce_bucket_size": _BUCKET_ELEMENTS,
+                    "overlap_comm": True,
+                    "reduce_bucket_size": largest_layer,
+                    "use_multi_rank_bucket_allreduce": False,  # send a gradient only to its owner
                     "compute_grad_norm": False,
                 },
             },
         )
+        if (sender := self._zero.reduction_stream) is not None:
+            # DeepSpeed has the host wait for the whole GPU at each bucket, only so that its two
+            # streams keep their order. One stream can wait for the other without the host.
+            accelerator = deepspeed.get_accelerator()
+            accelerator.synchronize = lambda *_: torch.cuda.current_stream().wait_stream(sender)
         # The optimizer's parameters are now this rank's part of each group, flattened.
         fill_state(self.optimizer)
-        self._engine.optimizer._relink_hp_params_optimizer_state()
-        self._spans = {each: ranks.gather(_span(each)) for each in self.model.parameters()}
+        self._zero._relink_hp_params_optimizer_state()
+        parameters = list(self.model.parameters())
+        by_rank = ranks.gather([_span(each) for each in parameters])
+        self._spans = dict(zip(parameters, zip(*by_rank, strict=True), strict=True))
 
-    def _backward(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _backward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         loss = self._engine(inputs, targets)
         self._engine.backward(loss)
-        return loss, self._engine.optimizer.scaled_global_norm()
+        return loss
+
+    def _own_gradients(self) -> list[Tensor]:
+        return [part for group in self._zero.averaged_gradients.values() for part in group]
 
     def _step(self) -> None:
         self._engine.step()
