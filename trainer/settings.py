@@ -69,7 +69,7 @@ class ScheduleSettings:
 class EngineSettings:
     name: Literal["ddp", "deepspeed"] = "ddp"
     zero_stage: Annotated[int, Field(ge=1, le=2)] = 1
-    # The type in which ranks sum their gradients. `auto` is that of train.precision.
+    # The type in which ranks exchange gradients and updates. `auto` is that of train.precision.
     wire: Literal["auto", "fp32", "bf16"] = "auto"
 
 

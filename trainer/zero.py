@@ -3,6 +3,7 @@
 import logging
 import os
 import warnings
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .engine import Engine
+from .hardware import DTYPES
 from .optimizers import fill_state
 from .ranks import Ranks
 from .settings import Job
@@ -71,17 +73,42 @@ class ZeroEngine(Engine):
                 },
             },
         )
-        if (sender := self._zero.reduction_stream) is not None:
-            # DeepSpeed has the host wait for the whole GPU at each bucket, only so that its two
-            # streams keep their order. One stream can wait for the other without the host.
-            accelerator = deepspeed.get_accelerator()
-            accelerator.synchronize = lambda *_: torch.cuda.current_stream().wait_stream(sender)
+        self._patches = ExitStack()
+        if self._zero.reduction_stream is not None:
+            self._patch(deepspeed.get_accelerator(), "synchronize", self._wait_for_reductions)
+        if ranks.count > 1:
+            self._patch(deepspeed.runtime.zero.stage_1_and_2, "all_gather_dp_groups", lambda **_: 0)
+            self.optimizer.register_step_post_hook(lambda *_: self._all_gather_updates())
         # The optimizer's parameters are now this rank's part of each group, flattened.
+        masters = [group["params"][0] for group in self.optimizer.param_groups]
+        self._weights_of = dict(zip(masters, self._zero.bit16_groups_flat, strict=True))
         fill_state(self.optimizer)
         self._zero._relink_hp_params_optimizer_state()
         parameters = list(self.model.parameters())
         by_rank = ranks.gather([_span(each) for each in parameters])
         self._spans = dict(zip(parameters, zip(*by_rank, strict=True), strict=True))
+
+    def _patch(self, owner: object, name: str, replacement: object) -> None:
+        self._patches.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, replacement)
+
+    def _wait_for_reductions(self) -> None:
+        """Keep DeepSpeed's two streams in order, for which it would stop the host at each bucket."""
+        torch.cuda.current_stream().wait_stream(self._zero.reduction_stream)
+
+    @torch.no_grad()
+    def _all_gather_updates(self) -> None:
+        """Share how the group that was just stepped has moved, in place of its new weights.
+
+        Nothing overlaps with this, so its size matters most. A change can be rounded to bf16 where
+        a weight cannot. Its owner takes the rounded change too, so all ranks have the same weights.
+        """
+        ((master,),) = (group["params"] for group in self.optimizer.param_groups)
+        weights = self._weights_of[master].view(self.ranks.count, -1)
+        updates, mine = torch.empty_like(weights, dtype=DTYPES[self.wire]), self.ranks.rank
+        torch.sub(master, weights[mine], out=updates[mine])
+        dist.all_gather_into_tensor(updates.view(-1), updates[mine])
+        master.copy_(weights.add_(updates)[mine])
 
     def _backward(self, inputs: Tensor, targets: Tensor) -> Tensor:
         loss = self._engine(inputs, targets)
@@ -125,4 +152,5 @@ class ZeroEngine(Engine):
             self._utils.safe_set_full_optimizer_state(parameter, value, key)
 
     def close(self) -> None:
+        self._patches.close()
         self._engine.destroy()
