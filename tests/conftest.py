@@ -37,8 +37,8 @@ def pytest_collection_modifyitems(items):
     import torch
 
     # The slowest files go first, so that no worker is left with one of them at the end.
-    slowest = ("test_interruptions.py", "test_engines.py", "test_hub.py", "test_spikes.py")
-    items.sort(key=lambda item: item.path.name not in slowest)
+    slowest = ("null_gpu", "engines", "interruptions", "hub", "spikes", "speed", "watchdog")
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in slowest)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))

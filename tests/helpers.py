@@ -161,11 +161,15 @@ def torchrun(arguments, ranks=1, **more):
     return output
 
 
-def command(*arguments, cwd=None):
+def command(*arguments, cwd=None, **env):
     """The installed `slotstack`, as a user calls it."""
     program = Path(sys.executable).with_name("slotstack")
     return subprocess.run(
-        [program, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, env=_environment()
+        [program, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=_environment(**env),
     )
 
 

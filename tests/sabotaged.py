@@ -1,21 +1,26 @@
 """A rank whose gradient, on the last rank only, is NaN at the steps in NAN_STEPS."""
 
-import itertools
 import os
 import sys
 
+from slotstack.trainer.accumulation import GradientSums
 from slotstack.trainer.launch import run_rank
-from slotstack.trainer.step import StepLoss
+from slotstack.trainer.loop import Trainer
 
 if __name__ == "__main__":
-    accumulate, steps = StepLoss._accumulate, itertools.count(1)
+    train_on, unfold = Trainer._train_on, GradientSums.unfold
 
-    def sabotaged(self, inputs, targets):
-        loss, gradients = accumulate(self, inputs, targets)
-        is_bad = str(next(steps)) in os.environ["NAN_STEPS"].split()
-        if is_bad and self.split.rank == self.split.ranks - 1:
-            gradients[-1][0] = float("nan")
-        return loss, gradients
+    def spoiled(self, part, last):
+        gradients = unfold(self, part, last)
+        if part.prefix == "2.":
+            gradients["down"][0] = float("nan")
+        return gradients
 
-    StepLoss._accumulate = sabotaged
+    def sabotaged(self, batch):
+        is_last = self._ranks.rank == self._ranks.count - 1
+        is_bad = is_last and str(self._step) in os.environ["NAN_STEPS"].split()
+        GradientSums.unfold = spoiled if is_bad else unfold
+        return train_on(self, batch)
+
+    Trainer._train_on = sabotaged
     run_rank("tiny", sys.argv[1:])

@@ -20,9 +20,7 @@ def test_a_sound_job_passes_and_is_priced(tmp_path, corpus):
     result = command("check", "tiny", *small(tmp_path / "a/run", corpus), *options)
     report = json.loads(result.stdout)
     assert (result.returncode, report["ok"]) == (0, True), result.stderr
-    assert (
-        " ".join(report["checks"]) == "settings storage source budget wandb all-reduce memory speed"
-    )
+    assert list(report["checks"])[5:] == ["all-reduce", "compiler", "memory", "trial", "speed"]
     assert report["cost"] == pytest.approx(20 * 224 / report["tokens_per_s"] / 3600 * 2 * 3)
     assert not list(tmp_path.iterdir())
 
@@ -33,6 +31,23 @@ def test_each_fault_is_listed(tmp_path, corpus):
     failed = {n: c["detail"] for n, c in json.loads(result.stdout)["checks"].items() if not c["ok"]}
     assert (result.returncode, list(failed)) == (2, ["storage", "budget", "wandb"])
     assert "data.passes=" in failed["budget"] and "wandb login" in failed["wandb"]
+
+
+@pytest.mark.parametrize("name", ["check", "train"])
+def test_a_missing_compiler_is_named(tmp_path, corpus, name):
+    environment = {"CXX": "/no/such/g++", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "compiled")}
+    arguments = small(tmp_path / "run", corpus, "train.compile=true")
+    result = command(name, "tiny", *arguments, **environment)
+    assert result.returncode == 2 and "python3-dev" in result.stderr
+    assert "/no/such/g++" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_fault_in_the_dump_fails_the_check(tmp_path, corpus):
+    (tmp_path / "scipy.py").write_text("raise ImportError('only a dump imports this')")
+    arguments = small(tmp_path / "run", corpus)
+    result = command("check", "tiny", *arguments, PYTHONPATH=str(tmp_path))
+    assert result.returncode == 2 and "FAILED  trial" in result.stdout
+    assert "diagnostics.py" in result.stderr
 
 
 @pytest.mark.parametrize("found", [{}, {"all_reduce": {"is_right": False}}])

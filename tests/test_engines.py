@@ -65,7 +65,7 @@ def test_ranks_and_engines_agree(unbroken, ranks, engine):
     )
 
 
-@pytest.mark.parametrize(("ranks", "engine"), [(3, "ddp"), (2, "zero1"), (3, "zero2"), (2, "muon")])
+@pytest.mark.parametrize(("ranks", "engine"), [(3, "ddp"), (3, "zero2"), (2, "muon")])
 def test_a_resume_is_exact(unbroken, corpus, tmp_path, ranks, engine):
     """The unbroken run dumps diagnostics and this one does not, which must not show either."""
     arguments = small(tmp_path, corpus, *SET_UPS[engine])
@@ -83,11 +83,16 @@ def test_a_checkpoint_moves_between_engines_and_rank_counts(unbroken, corpus, tm
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero1"])
-def test_bf16_on_the_wire_only_rounds(unbroken, corpus, tmp_path, engine):
-    torchrun(small(tmp_path, corpus, *ENGINES[engine], "engine.wire=bf16"), ranks=2)
-    assert_agrees(tmp_path, unbroken(1, "ddp"), tolerance=0.01)
+def test_bf16_on_the_wire_only_rounds_and_resumes_exactly(unbroken, corpus, tmp_path, engine):
+    whole, broken = (
+        small(tmp_path / n, corpus, *ENGINES[engine], "engine.wire=bf16") for n in "ab"
+    )
+    for arguments in (whole, [*broken, "run.stop_at_step=7"], broken):
+        torchrun(arguments, ranks=3)
+    assert_same_run(tmp_path / "b", tmp_path / "a")
+    assert_agrees(tmp_path / "a", unbroken(1, "ddp"), tolerance=0.01)
     with pytest.raises(AssertionError):
-        assert_agrees(tmp_path, unbroken(1, "ddp"), tolerance=1e-6)
+        assert_agrees(tmp_path / "a", unbroken(1, "ddp"), tolerance=1e-6)
 
 
 def test_a_compiled_run_resumes_exactly_and_compiles_nothing_again(unbroken, corpus, tmp_path):

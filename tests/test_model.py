@@ -1,3 +1,5 @@
+from itertools import groupby
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch._dynamo.utils import counters
 
-from slotstack.model import DeltaConfig, DeltaLM, loss
+from slotstack.model import DeltaConfig, DeltaLM, TransformerConfig, ZeroPointConfig, build, loss
 from slotstack.model.catalog import outline
 from slotstack.model.jit import compiled, eager
 from slotstack.model.plain import plain_logits
@@ -112,6 +114,24 @@ def test_the_compiled_step_is_right_and_compiles_once(device):
     deeper = small_model(torch.float32, device, layers=12)
     fast_step(deeper, inputs, targets, torch.float32, compiled)
     assert counters["stats"]["unique_graphs"] - graphs <= 4  # those that take all layers at once
+
+
+@pytest.mark.parametrize("config", [DeltaConfig, TransformerConfig, ZeroPointConfig])
+def test_each_layers_gradients_are_handed_over_before_the_next_is_computed(config):
+    model, events = build(config(width=16, layers=3, head_dim=8), VOCAB), []
+    write = model.write
+
+    def watched(weights, k, *rest):
+        slot = write(weights, k, *rest)
+        slot.register_hook(lambda _: events.append(k))
+        return slot
+
+    model.write = watched
+    for k, layer in enumerate(model.layers, start=1):
+        for parameter in layer.parameters():
+            parameter.register_post_accumulate_grad_hook(lambda _, k=k: events.append(-k))
+    StepLoss(model, Split(0, 1, 2), torch.float32, eager)(*tokens(4)).backward()
+    assert [event for event, _ in groupby(events)] == [3, 2, 1, 3, -3, 2, -2, 1, -1]
 
 
 @given(position=st.integers(0, 11))

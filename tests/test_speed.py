@@ -1,20 +1,20 @@
 """What makes training fast leaves its results alone. Nothing here is timed."""
 
 import json
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import assert_same_run, column, invoke, train
+from helpers import assert_same_run, column, command, train
 from hypothesis import given
 from hypothesis import strategies as st
 from torch._dynamo.utils import counters
 
 from slotstack.model import DeltaConfig, TransformerConfig, build
 from slotstack.model.catalog import outline
-from slotstack.tools import bench_step
-from slotstack.trainer import memory
+from slotstack.tools.bench_step import gradient_error
+from slotstack.trainer import accumulation, memory
+from slotstack.trainer.assembly import make_engine, make_step_loss
 from slotstack.trainer.errors import JobError
 from slotstack.trainer.job_file import load_job
 from slotstack.trainer.muon import Muon, shared_out
@@ -91,22 +91,30 @@ def test_nothing_compiles_after_the_first_validation(corpus, tmp_path):
     assert len(list(tmp_path.glob("diagnostics/*"))) == 3
 
 
-def test_the_bench_gives_every_row_and_a_trace(tmp_path, monkeypatch):
-    def here(work, *arguments):
-        with mock.patch("torch.compile", lambda function, **_: function):
-            return work(*arguments), 10**9
-
-    monkeypatch.setattr(bench_step, "in_own_process", here)
-    monkeypatch.setattr(bench_step, "_MOST_STEPS", 1)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    shape = "model.width=24", "data.context=16", "train.batch_tokens=32", "optimizer.name=muon"
-    options = "--only", "step", "--size", "tiny", "--trace", tmp_path, "--json"
-    ceiling, ours, plain, _, traced = json.loads(invoke("bench", *shape, *options))
-    flops = outline(load_job("tiny", shape).model, 320).flops_per_token(16)
-    for row in (ours, plain):
-        assert row["share_of_ceiling"] == pytest.approx(
-            row["tokens_per_s"] * flops / ceiling["flops"]
-        )
-        assert row["mfu"] is None and row["kept_mb"] > 0
-    assert 0 < traced["matrix_share"] < 1
+def test_bench_prints_a_table_and_writes_a_trace(tmp_path):
+    shape = "model.width=24", "data.context=16", "train.batch_tokens=64", "model.layers=1"
+    options = "--only", "step", "--size", "tiny", "--nproc", 2, "--trace", tmp_path
+    result = command("bench", *shape, *options, TORCH_COMPILE_DISABLE="1")
+    assert result.returncode == 0, result.stderr
+    head, rule, *lines = (
+        [c.strip() for c in line.split("|")] for line in result.stdout.splitlines()
+    )
+    rows = {line[1]: dict(zip(head, line, strict=True)) for line in lines}
+    assert set("".join(rule)) == {"-", ":"}
+    paths = "ddp", "deepspeed", "plain eager", "plain compiled", "trace"
+    assert list(rows)[1:] == ["link", *(f"tiny: {path}" for path in paths)]
+    assert [rows[f"tiny: {path}"]["Ranks"] for path in paths] == ["2", "2", "1", "1", "2"]
+    assert "gradient error" in rows["tiny: deepspeed"]["Notes"]
     assert json.loads((tmp_path / "tiny.json").read_text())["traceEvents"]
+
+
+def test_bench_would_notice_a_lost_micro_batch(monkeypatch):
+    job, ranks = load_job("tiny", ["train.precision=fp32", "train.micro_batch=2"]), Ranks()
+    try:
+        model = build(job.model, 64).to(ranks.device)
+        engine = make_engine(make_step_loss(model, job, ranks), job, ranks)
+        assert gradient_error(engine, context=16) < 1e-5
+        monkeypatch.setattr(accumulation, "_add", lambda *_: None)
+        assert gradient_error(engine, context=16) > 0.2
+    finally:
+        ranks.close()

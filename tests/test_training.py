@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
@@ -28,7 +30,7 @@ from slotstack.data.held_out import hold_out, survey
 from slotstack.data.stream import Order, training_batches
 from slotstack.model import build, load
 from slotstack.model.plain import plain_logits
-from slotstack.trainer import hardware, memory
+from slotstack.trainer import container, hardware, memory
 from slotstack.trainer.job_file import load_job
 from slotstack.trainer.run_folder import RunFolder
 
@@ -172,10 +174,38 @@ def test_auto_micro_batch_is_the_largest_power_of_two_that_fits():
     assert memory.sequence_bytes(model, torch.float32, 64, False) == pytest.approx(
         2 * sequence, rel=0.05
     )
-    fixed = memory.fixed_bytes(model, torch.device("cpu"))
+    job = load_job("tiny", ["data.context=32"])
+    fixed = memory.fixed_bytes(model, torch.float32, is_compiled=False)
     for room, expected in [(0, 1), (3, 2), (9, 8), (10_000, 64)]:
-        budget = math.ceil((fixed + room * sequence) / 0.85)
-        assert memory.largest_micro_batch(model, torch.float32, 32, False, budget) == expected
+        budget = math.ceil((fixed + room * sequence) / 0.9)
+        assert memory.largest_micro_batch(model, torch.float32, job, budget) == expected
+
+
+@pytest.mark.parametrize(
+    ("membership", "limits"),
+    [
+        ("0::/", {"memory.max": "1000"}),
+        ("0::/job/step", {"job/memory.max": "1000", "job/step/memory.max": "max"}),
+        ("5:cpu:/docker/a\n4:memory:/docker/a", {"memory/memory.limit_in_bytes": "1000"}),
+    ],
+    ids=["docker", "slurm", "version 1"],
+)
+def test_memory_is_the_containers(tmp_path, membership, limits):
+    files = {f"sys/fs/cgroup/{name}": limit for name, limit in limits.items()}
+    for name, text in (files | {"proc/self/cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert container.memory(tmp_path) == 1000
+    assert container.memory(tmp_path / "no cgroups") == psutil.virtual_memory().total
+
+
+def test_cores_are_those_that_the_process_may_use():
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(allowed)})
+    try:
+        assert container.cores() == 1
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 @pytest.mark.parametrize(

@@ -77,7 +77,7 @@ def test_the_two_forms_agree_under_all_64_switch_settings():
     assert len(seen) == 64  # every switch does something
 
 
-@given(st.sampled_from(MIXERS), st.booleans(), st.integers(1, 140), st.data())
+@given(st.sampled_from(MIXERS), st.booleans(), st.integers(1, 200), st.data())
 def test_the_fast_path_is_the_plain_one_at_any_length(mixer, positions, length, data):
     model, (inputs, targets) = small_model(mixer=mixer, positions=positions), tokens(length)
     exactly = {"rtol": 0, "atol": 1e-9}

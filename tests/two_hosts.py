@@ -77,7 +77,6 @@ def main(folder):
                 cwd=home,
                 SLOTSTACK_CACHE=str(home),
                 TMPDIR=str(home),
-                GLOO_SOCKET_IFNAME="eth0",
             )
             nodes.append(stack.enter_context(node))
         wait_until(run.checkpoints.steps, nodes[0])

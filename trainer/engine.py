@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoints.store import OPTIMIZER_FILE, WEIGHTS_FILE, Checkpoint
+from .hardware import keep_freed_memory
 from .optimizers import STATE_KEYS, make_adamw
 from .ranks import Ranks
 from .settings import Job
@@ -31,6 +32,8 @@ class Engine(ABC):
     """Averages gradients, clips them and updates. Every rank must make every call."""
 
     def __init__(self, step_loss: StepLoss, job: Job, ranks: Ranks) -> None:
+        if ranks.device.type == "cpu":
+            keep_freed_memory()
         self.step_loss, self.model, self.ranks = step_loss, step_loss.model, ranks
         self.optimizer, self._clip = make_adamw(self.model, job.optimizer), job.train.clip
         precision = "bf16" if step_loss.dtype == torch.bfloat16 else "fp32"

@@ -60,8 +60,6 @@ def rank_device() -> torch.device:
     device = default_device(int(os.environ.get("LOCAL_RANK", 0)))
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    else:
-        keep_freed_memory()
     return device
 
 

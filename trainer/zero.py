@@ -93,7 +93,7 @@ class ZeroEngine(Engine):
         setattr(owner, name, replacement)
 
     def _wait_for_reductions(self) -> None:
-        """Keep DeepSpeed's two streams in order, for which it would stop the host at each bucket."""
+        """Order DeepSpeed's two streams, for which it would stop the host at each bucket."""
         torch.cuda.current_stream().wait_stream(self._zero.reduction_stream)
 
     @torch.no_grad()

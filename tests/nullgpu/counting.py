@@ -1,10 +1,12 @@
 """Counting what some code asks of the null GPU. This runs inside the process that is on it."""
 
 import ctypes
+import math
 import re
 import tempfile
 from collections import Counter, defaultdict
 from contextlib import contextmanager
+from itertools import compress
 from pathlib import Path
 from unittest import mock
 
@@ -22,9 +24,7 @@ def _bytes(values):
     """Return the size of the GPU tensors among the values, without repeats by broadcasting."""
     tensors = (each for each in tree_leaves(values) if torch.is_tensor(each) and each.is_cuda)
     return sum(
-        each.element_size()
-        * torch.Size(n for n, s in zip(each.shape, each.stride(), strict=True) if s).numel()
-        for each in tensors
+        each.element_size() * math.prod(compress(each.shape, each.stride())) for each in tensors
     )
 
 

@@ -1,0 +1,67 @@
+"""A rank that trains a job on the null GPU, prints the counts of one step as JSON, and exits.
+
+torchrun count_step.py JOB [key=value ...]
+"""
+
+import json
+import os
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+from counting import counted
+from torch._dynamo.utils import counters
+
+from slotstack.tools.trial import train_quietly, trial_job
+from slotstack.trainer import memory
+from slotstack.trainer.job_file import load_job
+from slotstack.trainer.loop import Trainer
+from slotstack.trainer.ranks import Ranks
+
+WARM_STEPS = 11  # DistributedDataParallel times its first ten, and waits for that
+
+
+def count_between_batches(job):
+    """Count all that the loop does from asking for one batch to asking for the next."""
+    wait_for_batch, counting, counts = Trainer._wait_for_batch, ExitStack(), []
+
+    def watched(trainer):
+        if trainer._step == WARM_STEPS:
+            counts.append(counting.enter_context(counted()))
+        elif counts:
+            counting.close()
+            finish(job, trainer._engine, *counts)
+        return wait_for_batch(trainer)
+
+    Trainer._wait_for_batch = watched
+
+
+def finish(job, engine, step):
+    """Tell a pass from the rest of the step, by counting a step with twice as many passes."""
+    model, loss = engine.model, engine.step_loss
+    passes, rows = loss.split.passes(job.batch_rows), loss.split.micro_batch
+    step |= {"micro_batch": rows, "graphs": counters["stats"]["unique_graphs"]}
+    step["peak_bytes"] = torch.cuda.max_memory_allocated()
+    batch = torch.zeros(2, 2 * job.batch_rows, job.data.context, dtype=torch.int32, device="cuda")
+    with counted() as doubled:
+        engine.update(engine.backward(batch), 1e-3)
+    for key in ("eager_bytes", "eager_launches", "triton_bytes", "triton_launches"):
+        step[f"{key}_a_pass"] = (doubled[key] - step[key]) / passes
+        step[f"{key}_once"] = 2 * step[key] - doubled[key]
+    kept = memory.sequence_bytes(model, loss.dtype, job.data.context, job.train.recompute)
+    step["estimated_bytes"] = memory.fixed_bytes(model, loss.dtype, job.train.compile) + rows * kept
+    by_rank = engine.ranks.gather(step)
+    if engine.ranks.is_lead:
+        print(json.dumps(by_rank), file=sys.__stdout__, flush=True)
+    engine.ranks.largest(0)
+    os._exit(0)  # a save would only write gigabytes of zeros
+
+
+if __name__ == "__main__":
+    ranks = Ranks()
+    asked, folder = load_job(sys.argv[1], sys.argv[2:]), Path(tempfile.mkdtemp(dir="."))
+    job = ranks.ask(asked, lambda job: trial_job(job, 100, 50_257, folder))
+    count_between_batches(job)
+    train_quietly(job, ranks)

@@ -1,0 +1,36 @@
+"""A rank that takes a job through a spike, a save and a resume, under each engine in turn.
+
+torchrun tour.py FOLDER [key=value ...]
+"""
+
+import sys
+import time
+
+from slotstack.trainer.assembly import train
+from slotstack.trainer.job_file import load_job
+from slotstack.trainer.ranks import Ranks
+from slotstack.trainer.spikes import SpikeWatch
+
+SET_UPS = {
+    "ddp": ["engine.name=ddp"],
+    "muon": ["engine.name=ddp", "optimizer.name=muon"],
+    "zero1": ["engine.name=deepspeed"],
+    "zero2": ["engine.name=deepspeed", "engine.zero_stage=2"],
+}
+
+if __name__ == "__main__":
+    # Every norm reads as zero here, so the threshold is put below that at one step.
+    is_spike = SpikeWatch.is_spike
+
+    def with_a_spike(watch, step, gradient):
+        watch._threshold = lambda: -1 if step == 3 else 1
+        watch._history.append(0)
+        return is_spike(watch, step, gradient)
+
+    SpikeWatch.is_spike = with_a_spike
+    ranks = Ranks()
+    for name, set_up in SET_UPS.items():
+        for limit in ("run.stop_at_step=4", "run.stop_at_step=null"):
+            settings = [*sys.argv[2:], *set_up, f"run.dir={sys.argv[1]}/{name}", limit]
+            train(load_job("tiny", settings), ranks, time.monotonic())
+    ranks.close()
