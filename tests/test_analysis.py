@@ -306,6 +306,18 @@ def test_the_command_on_a_run_a_checkpoint_and_an_export(corpus, treebank, tmp_p
     assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
 
 
+@pytest.mark.gpu
+def test_a_gpu_finds_what_the_cpu_does(corpus, treebank, tmp_path, monkeypatch):
+    train(tmp_path, corpus)
+    commands = ("analyze", "all", tmp_path, "--treebank", treebank), ("eval", tmp_path)
+    on_gpu = [json.loads(invoke(*each, "--json")) for each in commands]
+    monkeypatch.setattr("slotstack.trainer.hardware.has_gpus", lambda: False)
+    on_cpu = [json.loads(invoke(*each, "--json")) for each in commands]
+    rises = (found[0]["heads"]["rise"]["text"] for found in (on_gpu, on_cpu))
+    torch.testing.assert_close(*rises, atol=1e-3, rtol=0)
+    assert on_gpu[1]["loss"] == pytest.approx(on_cpu[1]["loss"], abs=0.02)  # bf16 on a GPU
+
+
 def test_a_model_trained_without_probes_is_not_asked_any(corpus, tmp_path):
     train(tmp_path / "run", corpus, "model.kind=zeropoint", "data.probe_rate=0", "train.steps=5")
     invoke("export", tmp_path / "run", tmp_path / "export")

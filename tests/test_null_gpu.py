@@ -89,8 +89,10 @@ def test_the_other_architectures_keep_to_theirs(tmp_path, job, launches, moved):
 
 
 def test_the_commands_that_open_a_model(toured):
+    """The other analyses take shapes or divisors from values, and so need a real GPU."""
     run = str(toured("slotstack") / "zero1")
-    commands = [["eval", run], ["generate", run, "--tokens", "3"], ["analyze", "all", run]]
+    commands = [["eval", run], ["generate", run, "--tokens", "3"]]
+    commands += [["analyze", name, run] for name in ("heads", "sources", "margin")]
     code = (
         "import torch; from slotstack.tools.cli import app\n"
         f"for arguments in {commands}:\n"

@@ -74,7 +74,8 @@ class Trainer:
             row = {"skipped": True} if step in job.train.skip_steps else self._train_on(batch)
             if lead:
                 lead.record_step(row, time.perf_counter() - began, waited)
-            if not self._saved_step and (job.dumps_at(step) or job.saves_at(step)):
+            is_measured = job.dumps_at(step) or (job.validates_at(step) and job.saves_at(step))
+            if is_measured and not self._saved_step:
                 # Otherwise a fault in what follows would restart the run from nothing, for ever.
                 self._save()
                 self._wait_for_saver()

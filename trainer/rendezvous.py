@@ -5,6 +5,7 @@ import os
 import socket
 import time
 import uuid
+from contextlib import suppress
 
 import psutil
 import torch.distributed as dist
@@ -60,11 +61,12 @@ def _interface_to_others(store: dist.Store, rank: int, count: int) -> str | None
 
 
 def _own_address_towards(host: str) -> str:
-    # Connecting a datagram socket picks a route and sends nothing. IPv4 is taken if there is any.
-    family, kind, *_, address = min(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM))
-    with socket.socket(family, kind) as probe:
-        probe.connect(address)
-        return probe.getsockname()[0]
+    # Connecting a datagram socket picks a route and sends nothing. IPv4 sorts first.
+    for family, kind, *_, address in sorted(socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)):
+        with suppress(OSError), socket.socket(family, kind) as probe:
+            probe.connect(address)
+            return probe.getsockname()[0]
+    raise OSError(f"there is no route to {host}")
 
 
 def _is_loopback(address: str) -> bool:

@@ -1,4 +1,4 @@
-// Matrix products are logged with their FLOPs. cuSOLVER is here for the diagnostics' QR.
+// Matrix products are logged with their FLOPs.
 #include <stdlib.h>
 
 #include "nullgpu.h"
@@ -71,19 +71,4 @@ int cublasLtMatmul(
 ) {
     size_t k = a_layout->rows * a_layout->columns / d_layout->rows;  // transposed or not
     return product(stream, d_layout->rows, d_layout->columns, k, d_layout->batch);
-}
-
-int cusolverDnCreate(Handle *solver) { return new_handle(solver); }
-
-int cusolverDnXgeqrf_bufferSize(
-    Handle solver, Handle options, int64_t m, int64_t n, int a_type, void *a, int64_t a_leading,
-    int tau_type, void *tau, int compute_type, size_t *device_bytes, size_t *host_bytes
-) {
-    return *device_bytes = *host_bytes = 256, 0;
-}
-
-int cusolverDnSorgqr_bufferSize(
-    Handle solver, int m, int n, int k, void *a, int a_leading, void *tau, int *elements
-) {
-    return *elements = 256, 0;
 }
