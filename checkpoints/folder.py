@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import fsspec
+from fsspec.callbacks import DEFAULT_CALLBACK, Callback
 from fsspec.implementations.local import LocalFileSystem
 
 from .errors import CheckpointError
@@ -54,14 +55,16 @@ class Folder:
             path.write_bytes(content)
 
     @contextmanager
-    def creating(self, name: str) -> Iterator[Path]:
+    def creating(self, name: str, uploaded: Callback = DEFAULT_CALLBACK) -> Iterator[Path]:
         """A local path to write to. If the block ends well, it durably becomes this file."""
         if self.local is None:
             with tempfile.TemporaryDirectory() as scratch:
                 yield Path(scratch, name)
                 if not self._fs.async_impl:  # object stores have no folders; SFTP and the like do
                     self._fs.makedirs(self._path, exist_ok=True)
-                self._fs.put_file(str(Path(scratch, name)), f"{self._path}/{name}")
+                self._fs.put_file(
+                    str(Path(scratch, name)), f"{self._path}/{name}", callback=uploaded
+                )
             return
         self.local.mkdir(parents=True, exist_ok=True)
         draft = self.local / (name + DRAFT_SUFFIX)
@@ -94,14 +97,15 @@ class Folder:
 
     def try_writing(self, name: str) -> None:
         """Raise if a file cannot be written here. Nothing is left behind, not even the folder."""
-        folder = Folder(str(self._nearest_on_disk())) if self.local else self
+        folder = Folder(str(self.nearest_on_disk())) if self.local else self
         folder.write(name, b"")
         folder.remove(name)
 
-    def _nearest_on_disk(self) -> Path:
+    def nearest_on_disk(self) -> Path:
+        """Return the nearest folder that exists, or the temporary one for a remote folder."""
         path = self.local or Path(tempfile.gettempdir())
         return next(each for each in (path, *path.parents) if each.exists())
 
     def free_bytes(self) -> int:
         """On the disk that files are written to, or that they pass through on their way."""
-        return shutil.disk_usage(self._nearest_on_disk()).free
+        return shutil.disk_usage(self.nearest_on_disk()).free

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fsspec.callbacks import Callback
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -51,6 +52,7 @@ class CheckpointStore:
     def __init__(self, run: Folder) -> None:
         self._run = run
         self._folder = run / "checkpoints"
+        self.uploaded = Callback()  # its `value` changes as an upload goes on
 
     def _at(self, step: int) -> Folder:
         return self._folder / f"step_{step:08}"
@@ -79,7 +81,7 @@ class CheckpointStore:
             raise OSError(errno.ENOSPC, f"it needs {size / 1e9:.2f} GB; {free / 1e9:.2f} are free")
 
         def write_file(name: str) -> str:
-            with folder.creating(name) as path:
+            with folder.creating(name, self.uploaded) as path:
                 path.touch()
                 usual_mode = path.stat().st_mode
                 try:

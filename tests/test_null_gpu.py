@@ -146,6 +146,13 @@ def test_an_old_driver_is_refused(corpus, tmp_path, name):
     assert not (tmp_path / "run").exists()
 
 
+def test_one_bad_card_ends_all_ranks_with_its_cause(corpus, tmp_path):
+    arguments = "train", "tiny", *small(tmp_path, corpus)
+    result = command(*arguments, **gpus(2, NULLGPU_FULL_CARD="1"))
+    assert result.returncode == 2 and "error: rank 1: " in result.stderr
+    assert "out of memory" in result.stderr
+
+
 def test_the_cpu_can_be_asked_for_beside_an_old_driver(corpus, tmp_path):
     environment = gpus(1, NULLGPU_OLD_DRIVER="1", CUDA_VISIBLE_DEVICES="-1")
     result = command("train", "tiny", *small(tmp_path, corpus, "train.steps=3"), **environment)

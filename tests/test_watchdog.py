@@ -1,11 +1,16 @@
 """Each phase of a launch ends by itself if it hangs, and a slow source is no hang."""
 
+import threading
 from pathlib import Path
 
 import pytest
-from helpers import metrics, small, started
+from helpers import metrics, small, started, train
 
+from slotstack.checkpoints.store import CheckpointStore
+from slotstack.trainer import watchdog
+from slotstack.trainer.diagnostics import Diagnostics
 from slotstack.trainer.run_folder import RunFolder
+from slotstack.trainer.saver import Saver
 
 STALLED = Path(__file__).with_name("stalled.py")
 
@@ -36,7 +41,25 @@ def test_the_lead_may_read_for_longer_than_a_hang(tmp_path, corpus):
     assert (code, len(metrics(tmp_path))) == (0, 5), output
 
 
-def test_a_fault_in_the_first_dump_does_not_restart_the_run_from_nothing(tmp_path, corpus):
-    stall = "1 inf slotstack.trainer.diagnostics:Diagnostics dump"
-    code, _ = launch(tmp_path, corpus, stall, "diagnostics.every_steps=3")
-    assert code != 0 and RunFolder(str(tmp_path)).checkpoints.steps() == [3]
+def test_a_dump_that_always_fails_loses_no_step(tmp_path, corpus, monkeypatch):
+    monkeypatch.setattr(Diagnostics, "dump", lambda *_, **__: 1 / 0)
+    for saved in (3, 6):
+        with pytest.raises(ZeroDivisionError):
+            train(tmp_path, corpus, "diagnostics.every_steps=3")
+        assert RunFolder(str(tmp_path)).checkpoints.steps()[-1] == saved
+
+
+def test_an_upload_that_makes_progress_is_given_more_time(corpus, s3, monkeypatch):
+    write, wait, timers = CheckpointStore.write, Saver.wait, []
+    has_waited = threading.Event()
+
+    def once_waited_for(store, checkpoint):
+        has_waited.wait()
+        timers.clear()
+        write(store, checkpoint)
+
+    monkeypatch.setattr(CheckpointStore, "write", once_waited_for)
+    monkeypatch.setattr(Saver, "wait", lambda saver, _: has_waited.set() or wait(saver, 60))
+    monkeypatch.setattr(watchdog, "_arm", timers.append)
+    train(s3.new_bucket() + "/run", corpus, "run.stop_at_step=1")
+    assert timers[:2] == [30, 20]  # renewed for the storage, and then back to run.hang_minutes

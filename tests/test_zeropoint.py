@@ -90,7 +90,7 @@ def test_the_fast_path_is_the_plain_one_at_any_length(mixer, positions, length, 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_compiled_hybrid_in_bf16_is_near_the_truth(device):
     torch.compiler.reset()
-    inputs, targets = tokens(64).to(device)
+    inputs, targets = tokens(256).to(device)
     true_loss, truth = plain_step(small_model(mixer="hybrid").to(device), inputs, targets)
     model = small_model(torch.float32, mixer="hybrid").to(device)
     value, gradients = fast_step(model, inputs, targets, torch.bfloat16, compiled)

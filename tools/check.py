@@ -1,6 +1,6 @@
 """`slotstack check`: what can be known about a job before money is spent on it."""
 
-import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Callable
@@ -34,7 +34,7 @@ class Checklist:
     show: Callable[[str], object]  # is given each line as soon as it is known
     facts: dict[str, Any] = field(default_factory=dict)
     checks: dict[str, dict[str, Any]] = field(default_factory=dict)
-    _disk: Path | None = None  # where the trial run is saved, if not in the temporary folder
+    _disks: list[Path] = field(default_factory=lambda: [Path(tempfile.gettempdir())])
 
     @property
     def ok(self) -> bool:
@@ -77,15 +77,24 @@ class Checklist:
             "text_vocab_size": self._text_vocab_size,
             "steps": steps,
         }
-        with tempfile.TemporaryDirectory(prefix=".check-", dir=self._disk) as scratch:
-            request["scratch"] = scratch
+        # The trial has two checkpoints for a moment.
+        room = 2.1 * _CHECKPOINT_BYTES_A_PARAMETER * self.facts["parameters"]
+        disk = next((each for each in self._disks if shutil.disk_usage(each).free > room), None)
+        with tempfile.TemporaryDirectory(prefix=".check-", dir=disk) as scratch:
+            request["scratch"] = disk and scratch
             _, report = on_ranks(rehearse, request, ranks, self.job.run.hang_minutes)
         self._try("all-reduce", lambda: judge_all_reduce(report, ranks))
-        judges = {"compiler": _judge_compiler, "memory": _judge_memory, "trial": _judge_trial}
+        judges: dict[str, Callable[[dict[str, Any]], str]]
+        judges = {"compiler": _judge_compiler, "memory": _judge_memory}
+        judges["trial"] = _judge_trial if disk else partial(self._refuse_trial, room)
         if steps:
             judges["speed"] = partial(self._speed, ranks=ranks, price=price)
         if "all_reduce" in report:  # each of the others runs only if the one before it did
             all(self._try(name, partial(judge, report)) for name, judge in judges.items())
+
+    def _refuse_trial(self, room: float, _: dict[str, Any]) -> str:
+        places = " or ".join(map(str, self._disks))
+        raise JobError(f"it needs {room / 1e9:.1f} GB free in {places}; set TMPDIR to another disk")
 
     def _storage(self) -> str:
         job = self.job
@@ -105,9 +114,7 @@ class Checklist:
         text += "" if folder.local else " here, where each is staged"
         if free < needed:
             raise JobError(f"{text}. Make room, or lower checkpoint.keep")
-        if folder.local:  # a folder that holds a run must hold nothing else
-            above = folder.local.absolute().parents
-            self._disk = next((each for each in above if os.access(each, os.W_OK)), None)
+        self._disks.append(folder.nearest_on_disk())
         return f"{job.run.dir} is writable; {text}"
 
     def _source(self) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ..trainer.errors import Reported
 from ..trainer.launch import as_rank
 from ..trainer.ranks import Ranks
 from ..trainer.settings import RunSettings
@@ -25,7 +26,9 @@ def on_ranks(
         result = Path(scratch, "findings.json")
         result.write_text("{}")
         call = [task.__module__, task.__name__, json.dumps(request), str(hang_minutes), str(result)]
-        return spawn(__name__, call, ranks), json.loads(result.read_bytes())
+        if (code := spawn(__name__, call, ranks)) > 128:  # a signal ends the whole command
+            raise Reported(code)
+        return code, json.loads(result.read_bytes())
 
 
 def _serve(module: str, name: str, request: str, hang_minutes: str, result: str) -> None:

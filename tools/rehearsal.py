@@ -38,7 +38,7 @@ def rehearse(request: dict[str, Any], ranks: Ranks) -> Iterator[dict[str, Any]]:
     yield {"compiles": job.train.compile}
     yield (found := _memory(job, request["vocab_size"], ranks))
     (is_too_large,) = ranks.largest(found["needed_bytes"] > found["usable_bytes"])
-    if is_too_large and not request["steps"]:
+    if not request["scratch"] or (is_too_large and not request["steps"]):
         return
     trial = ranks.ask(request, lambda _: _trial(job, request, found["micro_batch"], ranks))
     rows = train_quietly(trial, ranks)

@@ -75,7 +75,10 @@ def train_quietly(job: Job, ranks: Ranks) -> list[Row]:
     with redirect_stdout(io.StringIO()):
         train(job, ranks, time.monotonic())
     gc.collect()
-    return ranks.ask(job.run.dir, lambda folder: read_rows(Folder(folder)))
+    rows = ranks.ask(job.run.dir, lambda folder: read_rows(Folder(folder)))
+    if len(rows) < (job.run.stop_at_step or job.train.steps):  # the trainer took a signal
+        raise KeyboardInterrupt
+    return rows
 
 
 def usual_speed(rows: Sequence[Row]) -> float:

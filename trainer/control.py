@@ -31,8 +31,10 @@ class Control:
         self._signalled = False
         # A closed terminal sends SIGHUP, unless nohup has seen to it.
         hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-        for number in (signal.SIGTERM, signal.SIGINT, *hang_up):
-            signal.signal(number, self._on_signal)
+        self._usual_handlers = {
+            number: signal.signal(number, self._on_signal)
+            for number in (signal.SIGTERM, signal.SIGINT, *hang_up)
+        }
 
     def _on_signal(self, *_: object) -> None:
         self._signalled = True
@@ -57,3 +59,7 @@ class Control:
     def should_stop(self) -> bool:
         self.agree()
         return bool(self.stop)
+
+    def close(self) -> None:
+        for number, handler in self._usual_handlers.items():
+            signal.signal(number, handler)

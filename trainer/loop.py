@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import torch
@@ -46,7 +47,7 @@ class Trainer:
         self._validator, self._spikes, self._control, self._lead = validator, spikes, control, lead
         self._diagnostics = Diagnostics(engine, validator, job.diagnostics.sequences)
         self._step = self._saved_step = step
-        self._skips_in_a_row = 0
+        self._skips_in_a_row, self._has_dumped = 0, False
 
     def run(self) -> None:
         try:
@@ -59,6 +60,7 @@ class Trainer:
         reason = self._control.stop.name.lower().replace("_", " ")
         with self._time_for_storage():
             self._ranks.ask(self._lead, lambda lead: lead.close(self._step, reason))
+        self._control.close()
 
     def _run(self) -> None:
         job, control, lead = self._job, self._control, self._lead
@@ -74,15 +76,10 @@ class Trainer:
             row = {"skipped": True} if step in job.train.skip_steps else self._train_on(batch)
             if lead:
                 lead.record_step(row, time.perf_counter() - began, waited)
-            is_measured = job.dumps_at(step) or (job.validates_at(step) and job.saves_at(step))
-            if is_measured and not self._saved_step:
-                # Otherwise a fault in what follows would restart the run from nothing, for ever.
-                self._save()
-                self._wait_for_saver()
             if job.dumps_at(step):
-                dump = self._diagnostics.dump(step, keep_alive=control.agree)
-                if lead:
-                    lead.record_diagnostics(dump)
+                self._dump()
+            if job.validates_at(step) and job.saves_at(step) and not self._saved_step:
+                self._save_first()
             if job.validates_at(step):
                 self._validate()
             if control.save_is_due or job.saves_at(step):
@@ -129,6 +126,19 @@ class Trainer:
             )
         return row | {"skipped": True}
 
+    def _dump(self) -> None:
+        if not self._has_dumped:
+            self._save_first()
+        dump = self._diagnostics.dump(self._step, keep_alive=self._control.agree)
+        self._has_dumped = True
+        if self._lead:
+            self._lead.record_diagnostics(dump)
+
+    def _save_first(self) -> None:
+        """Finish a save before untried code runs, or a fault in it would undo every restart."""
+        self._save()
+        self._wait_for_saver()
+
     def _validate(self) -> None:
         measured = self._validator.measure(self._control.should_stop)
         if self._lead and measured:
@@ -147,13 +157,18 @@ class Trainer:
                 pass
 
     def _wait_for_saver(self) -> None:
-        saver = self._lead.saver if self._lead else None
-        with self._time_for_storage():
-            while not self._control.agree(bool(saver and not saver.is_busy)):
-                if saver:
-                    saver.wait(POLL_SECONDS)
+        if not self._lead:
+            while not self._control.agree():
+                pass
+            return
+        saver = self._lead.saver
+        with self._time_for_storage() as renew:
+            while not self._control.agree(not saver.is_busy):
+                saver.wait(POLL_SECONDS)
+                if saver.has_progressed():  # a slow upload is no hang
+                    renew()
 
-    def _time_for_storage(self) -> AbstractContextManager[None]:
+    def _time_for_storage(self) -> AbstractContextManager[Callable[[], None]]:
         """Let a block wait out an outage of the storage, but not a write that never returns."""
         job = self._job
         return self._ranks.watchdog.deadline(job.run.hang_minutes + job.checkpoint.outage_minutes)

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import hardware
-from .errors import EXPLAINED
-from .rendezvous import meet
+from .errors import EXPLAINED, JobError
+from .rendezvous import Meeting
 from .settings import RunSettings
 from .watchdog import Watchdog
 
@@ -32,13 +32,19 @@ class Ranks:
 
     def __init__(self, hang_minutes: float = RunSettings.hang_minutes) -> None:
         self.watchdog = Watchdog(hang_minutes)
-        self.device = hardware.rank_device()
-        store, self.rank, self.count = meet()
+        meeting, fault = Meeting(), ""
+        self.rank, self.count = meeting.rank, meeting.count
+        try:
+            self.device = hardware.rank_device()
+        except JobError as error:
+            fault = f"rank {self.rank}: {error}" if self.count > 1 else str(error)
+        if faults := [*filter(None, meeting.exchange("device", fault))]:
+            raise JobError(faults[0])  # on every rank, though one card alone may be at fault
         os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed insists
         timeout = timedelta(days=1, minutes=self.watchdog.minutes)  # the watchdog comes first
         dist.init_process_group(
             "nccl" if self.device.type == "cuda" else "gloo",
-            store=store,
+            store=meeting.store,
             rank=self.rank,
             world_size=self.count,
             timeout=timeout,

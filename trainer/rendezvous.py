@@ -13,16 +13,35 @@ import torch.distributed as dist
 from .hardware import ranks_on_host
 
 
-def meet() -> tuple[dist.Store, int, int]:
-    """Return the store that the ranks share, this one's rank, and how many there are."""
-    if "RANK" not in os.environ or "MASTER_ADDR" not in os.environ:
-        return dist.HashStore(), 0, 1
-    store, rank, count = next(dist.rendezvous("env://"))
-    store = _unused_corner(store, rank, count)
-    if count > ranks_on_host() and (interface := _interface_to_others(store, rank, count)):
-        # gloo would listen wherever the host's name points, which on Debian and Ubuntu is loopback.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    return store, rank, count
+class Meeting:
+    """The store that the ranks share, this one's rank, and how many there are."""
+
+    def __init__(self) -> None:
+        self.store: dist.Store = dist.HashStore()
+        self.rank, self.count = 0, 1
+        if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
+            store, self.rank, self.count = next(dist.rendezvous("env://"))
+            self.store = _unused_corner(store, self.rank, self.count)
+        if self.count > ranks_on_host() and (interface := self._interface_to_others()):
+            # gloo would listen wherever the host's name points, which on Debian is loopback.
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+    def exchange(self, topic: str, mine: str) -> list[str]:
+        """Return what each rank has to say on a topic."""
+        self.store.set(f"{topic}/{self.rank}", mine)
+        return [self.store.get(f"{topic}/{rank}").decode() for rank in range(self.count)]
+
+    def _interface_to_others(self) -> str | None:
+        """Name the network interface that leads to the other hosts.
+
+        The way to the store shows it, except on the store's own host, which asks the others.
+        """
+        mine = _own_address_towards(os.environ["MASTER_ADDR"])
+        outside = [each for each in self.exchange("address", mine) if not _is_loopback(each)]
+        if outside and _is_loopback(mine):
+            mine = _own_address_towards(outside[0])
+        interfaces = psutil.net_if_addrs().items()
+        return next((name for name, has in interfaces if mine in (a.address for a in has)), None)
 
 
 def _unused_corner(store: dist.Store, rank: int, count: int) -> dist.Store:
@@ -43,21 +62,6 @@ def _unused_corner(store: dist.Store, rank: int, count: int) -> dist.Store:
         name = store.get(f"answer/{name}").decode()
         store.set(f"{name}/joined/{rank}", "")
     return dist.PrefixStore(name, store)
-
-
-def _interface_to_others(store: dist.Store, rank: int, count: int) -> str | None:
-    """Name the network interface that leads to the other hosts, if there are any.
-
-    The way to the store shows it, except on the store's own host, which asks the others.
-    """
-    mine = _own_address_towards(os.environ["MASTER_ADDR"])
-    store.set(f"address/{rank}", mine)
-    everyones = (store.get(f"address/{each}").decode() for each in range(count))
-    if _is_loopback(mine):
-        other = next((address for address in everyones if not _is_loopback(address)), mine)
-        mine = _own_address_towards(other)
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, has in interfaces if mine in (a.address for a in has)), None)
 
 
 def _own_address_towards(host: str) -> str:

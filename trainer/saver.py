@@ -33,7 +33,7 @@ class Saver:
         self._before_writing, self._on_saved = before_writing, on_saved
         self._snapshot: dict[str, dict[str, Tensor]] = {file: {} for file in TENSOR_FILES}
         self._writer: threading.Thread | None = None
-        self._last_save = time.monotonic()
+        self._last_save, self._uploaded = time.monotonic(), 0
 
     @property
     def is_busy(self) -> bool:
@@ -60,6 +60,11 @@ class Saver:
     def wait(self, seconds: float) -> None:
         if self._writer:
             self._writer.join(seconds)
+
+    def has_progressed(self) -> bool:
+        """Say whether more has been uploaded since this was last asked."""
+        before, self._uploaded = self._uploaded, self._store.uploaded.value
+        return self._uploaded != before
 
     def attempt(self, action: Callable[[], None], what: str) -> Exception | None:
         """Wait out an outage of the storage, and return what went wrong instead of raising it."""

@@ -1,7 +1,7 @@
 """Ending a process that hangs, so that its GPU is not paid for in vain."""
 
 import faulthandler
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _LONGEST_MINUTES = 365 * 24 * 60  # timers overflow on much more
@@ -22,12 +22,12 @@ class Watchdog:
             _arm(self.minutes)
 
     @contextmanager
-    def deadline(self, minutes: float) -> Iterator[None]:
-        """Give a block so long in all, however often the watchdog is fed in it."""
+    def deadline(self, minutes: float) -> Iterator[Callable[[], None]]:
+        """Give a block so long, however often the watchdog is fed. What it yields starts anew."""
         _arm(minutes)
         self._has_deadline = True
         try:
-            yield
+            yield lambda: _arm(minutes)
         finally:
             self._has_deadline = False
             self.feed()

@@ -9,6 +9,7 @@ Triton's compiler, c10d and DeepSpeed. That shows crashes and counts. It shows n
 | Variable             | Meaning                                             |
 | NULLGPU_COUNT        | how many RTX 4090s there are (1)                    |
 | NULLGPU_MIB          | the memory of each (24100)                          |
+| NULLGPU_FULL_CARD    | the number of a card that has no memory left        |
 | NULLGPU_HANG=1       | collectives never end, as with broken peer-to-peer  |
 | NULLGPU_OLD_DRIVER=1 | the driver is too old for torch's build             |
 """

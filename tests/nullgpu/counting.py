@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 _NOT_ELEMENTWISE = re.compile(r"mm|attention|empty|_unsafe_view|record_stream|set_|resize_|pin")
 _OVERWRITING = re.compile(r"(_foreach_)?(copy|fill|zero)_$")
+_COMPUTE_STREAM = "0"
 _SHAPED_LIKE = re.compile(r"_like$|^new_")
 
 
@@ -96,9 +97,12 @@ def _ordering(calls):
     """Work out from streams and events what may run beside each collective.
 
     Each stream has a vector clock: for every stream, the last call there that it must follow.
+    A race is a reduction that need not follow what was computed before it, or that the optimizer
+    need not follow.
     """
     clocks, events, host = defaultdict(Counter), {}, Counter()
     collectives, products, optimizer = [], [], []
+    last_computed = too_early = 0
     for number, (kind, stream, detail, *name) in enumerate(calls, start=1):
         clock = clocks[stream] = clocks[stream] | host | Counter({stream: number})
         if kind == "record":
@@ -110,10 +114,15 @@ def _ordering(calls):
                 host |= each
         elif kind == "nccl" and "Reduce" in name[0]:
             collectives.append((stream, number, int(detail)))
+            too_early += clock[_COMPUTE_STREAM] < last_computed
         elif kind == "gemm":
             products.append((number, clock))
         elif kind == "kernel" and re.search("LpNorm|FusedAdam", name[0]):
             optimizer.append(clock)
+        if stream == _COMPUTE_STREAM and kind in ("kernel", "triton", "gemm"):
+            last_computed = number
+
+    too_late = sum(clock[at] < number for clock in optimizer for at, number, _ in collectives)
 
     def is_hidden(stream, number):
         return any(later > number > clock[stream] for later, clock in products)
@@ -122,5 +131,5 @@ def _ordering(calls):
         "reduced_bytes": sum(size for *_, size in collectives),
         "hidden_bytes": sum(size for *call, size in collectives if is_hidden(*call)),
         "gradient_readers": len(optimizer),
-        "races": sum(clock[at] < number for clock in optimizer for at, number, _ in collectives),
+        "races": too_early + too_late,
     }

@@ -14,7 +14,12 @@ enum { ALIGNMENT = 2 << 20, CONTEXT_BYTES = 500 << 20, MOST_KEPT_BYTES = 1 << 16
 
 static size_t used_bytes = CONTEXT_BYTES;
 
+int cudaGetDevice(int *device);
+
 int cudaMalloc(void **address, size_t bytes) {
+    int device;
+    cudaGetDevice(&device);
+    if (device == setting("NULLGPU_FULL_CARD", -1)) return cudaErrorMemoryAllocation;
     if (used_bytes + bytes > total_memory()) return cudaErrorMemoryAllocation;
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     char *start = mmap(NULL, bytes + ALIGNMENT, PROT_NONE, flags, -1, 0);
