@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .base import LanguageModel
 from .delta import DeltaLM
+from .shape import Shape
 from .transformer import TransformerLM
 from .zeropoint import ZeroPointConfig, ZeroPointLM
 
@@ -114,6 +115,11 @@ PLAIN: dict[str, Callable[[Any, Tensor], Tensor]] = {
     "transformer": _transformer,
     "zeropoint": _zeropoint,
 }
+
+
+def is_worth_compiling(config: Shape, context: int) -> bool:
+    """Say whether the compiler ends in minutes. It unrolls ZeroPoint's loop in every layer."""
+    return not isinstance(config, ZeroPointConfig) or config.layers * context <= 512
 
 
 def plain_logits(model: LanguageModel, idx: Tensor) -> Tensor:

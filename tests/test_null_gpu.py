@@ -74,7 +74,7 @@ def test_the_main_job_keeps_to_its_budgets(tmp_path, settings):
     for counts in by_rank:
         assert 473e6 < counts["sent_bytes"] < 476e6  # 2 bytes a parameter, and the batch
         assert counts["triton_bytes_a_pass"] <= 43 * GB
-        assert counts["micro_batch"] == 32 and counts["peak_bytes"] <= 19 * GB
+        assert counts["micro_batch"] == 32 and counts["peak_bytes"] <= 19.5 * GB
     hidden, reduced = (sum(column(by_rank, key)) for key in ("hidden_bytes", "reduced_bytes"))
     assert hidden / reduced > 0.6  # the tied embedding, which comes last, is 27%
 

@@ -11,7 +11,7 @@ import torch
 
 from ..data.tokenizer import BUILT_IN
 from ..model.catalog import outline
-from ..model.plain import PLAIN
+from ..model.plain import PLAIN, is_worth_compiling
 from ..trainer.errors import Reported
 from ..trainer.hardware import peak_flops
 from ..trainer.job_file import load_job
@@ -100,7 +100,8 @@ def _variants(
         yield engine, bench_step.real_run, job.changed("engine", name=engine), {}, ranks
     if job.model.kind in PLAIN:
         yield "plain eager", bench_step.plain, job, {"is_compiled": False}, 1
-        yield "plain compiled", bench_step.plain, job, {"is_compiled": True}, 1
+        if is_worth_compiling(job.model, job.data.context):
+            yield "plain compiled", bench_step.plain, job, {"is_compiled": True}, 1
     if traces:
         yield "trace", bench_step.traced, job, {"trace": str(traces / f"{job.name}.json")}, ranks
 
