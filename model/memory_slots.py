@@ -10,8 +10,15 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-CHUNK = 64  # λ is at least 1/2, so λ^-64 is far from overflowing float32
-_SPAN = 32 * CHUNK  # joining chunks costs their number squared, so longer texts go span by span
+_SPAN = 2048  # joining chunks costs their number squared, so longer texts go span by span
+
+
+def chunk_length(slots: int, head_dim: int) -> int:
+    """Return how many tokens go together, so that their scores take no more room than a state.
+
+    λ is at least 1/2, so λ^-64 is far from overflowing float32.
+    """
+    return 64 if slots * head_dim >= 64 * 64 else 32
 
 
 def remember(
@@ -21,7 +28,8 @@ def remember(
     length = value.shape[1]
     if length == 1:
         return _one_token(write, read, value, log_decay, state)
-    cuts, spans = sorted({*range(0, length, _SPAN), length - length % CHUNK, length}), []
+    in_whole_chunks = length - length % chunk_length(*state.shape[-2:])
+    cuts, spans = sorted({*range(0, length, _SPAN), in_whole_chunks, length}), []
     for start, end in pairwise(cuts):
         addresses = write[:, start:end], read[:, start:end]
         recalled, state = _in_chunks(*addresses, value[:, start:end], log_decay, state)
@@ -40,7 +48,7 @@ def _in_chunks(
     write: Tensor, read: Tensor, value: Tensor, log_decay: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Take all chunks at once: only the states between them depend on each other."""
-    size, dtype = min(CHUNK, value.shape[1]), value.dtype
+    size, dtype = min(chunk_length(*state.shape[-2:]), value.shape[1]), value.dtype
     # Each becomes (batch, chunks, heads, size, ...).
     write, read, value = (x.unflatten(1, (-1, size)).transpose(2, 3) for x in (write, read, value))
     value = value.contiguous()  # or each product would make its own copy

@@ -16,7 +16,7 @@ from .attention import Past, attention, window_attention
 from .base import Carry, LanguageModel, SlotHook, Weights
 from .folding import Part
 from .jit import Jit, eager
-from .memory_slots import CHUNK, remember
+from .memory_slots import chunk_length, remember
 from .ops import sinusoids, standardised, widened
 from .shape import Shape
 
@@ -234,7 +234,8 @@ class ZeroPointLM(LanguageModel):
     def _mixing_products(self, context: int) -> int:
         config = self.config
         # Half of a chunk's two products, as for attention, and the state's read and write.
-        in_chunks = min(CHUNK, context) * (config.heads * config.slots + config.width) // 2
+        chunk = min(chunk_length(config.slots, config.head_dim), context)
+        in_chunks = chunk * (config.heads * config.slots + config.width) // 2
         memory = in_chunks + 2 * config.slots * config.width
         seen = min(2 * WINDOW, context) if config.mixer == "hybrid" else context
         layers = range(1, config.layers + 1)

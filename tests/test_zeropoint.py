@@ -102,7 +102,8 @@ def test_the_compiled_hybrid_in_bf16_is_near_the_truth(device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("thetas", [[-100], [100], [-100, 100]])
-def test_4096_tokens_stay_finite_at_either_extreme_of_decay(dtype, thetas):
+def test_4096_tokens_stay_finite_at_either_extreme_of_decay(dtype, thetas, monkeypatch):
+    monkeypatch.setattr("slotstack.model.memory_slots.chunk_length", lambda *_: 64)  # the longest
     model, (inputs, targets) = small_model(torch.float32), tokens(4096, rows=1)
     for layer in model.layers:
         layer.decay.data[:] = torch.tensor(thetas).repeat(10 // len(thetas))

@@ -9,7 +9,7 @@ from ..model import ZeroPointConfig, ZeroPointLM
 from ..model.attention import Past
 
 _CONFIG = ZeroPointConfig(width=8, layers=2, head_dim=4, slots=3)
-_VOCAB, _TOKENS = 11, 70  # two of the paper's chunks and a part
+_VOCAB, _TOKENS = 11, 70  # two chunks and a part
 _STATES_AFTER = (1, 2, 32, 33, _TOKENS)
 
 
