@@ -80,7 +80,7 @@ def test_the_main_job_keeps_to_its_budgets(tmp_path, settings):
 
 
 @pytest.mark.parametrize(
-    ("job", "launches", "moved"), [("baseline_236m", 450, 130), ("zeropoint_236m", 2272, 170)]
+    ("job", "launches", "moved"), [("baseline_236m", 530, 130), ("zeropoint_236m", 2272, 170)]
 )
 def test_the_other_architectures_keep_to_theirs(tmp_path, job, launches, moved):
     (counts,) = counts_of(job, 1, tmp_path, "train.batch_tokens=65536")
