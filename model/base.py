@@ -141,12 +141,12 @@ class LanguageModel(nn.Module, ABC):
         return sum(parameter.numel() for parameter in self.parameters())
 
     @torch.no_grad()
-    def weights(self, dtype: torch.dtype, jit: Jit = eager) -> Weights:
+    def weights(self, dtype: torch.dtype) -> Weights:
         """Return all weights in the compute type, cut loose from the parameters."""
         return {
             name: weight
             for part in self.parts()
-            for name, weight in part.weights(dtype, self.UNCAST, jit).items()
+            for name, weight in part.weights(dtype, self.UNCAST, eager).items()
         }
 
     def forward(self, idx: Tensor) -> Tensor:

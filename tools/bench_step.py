@@ -15,7 +15,7 @@ from ..model import LanguageModel, build
 from ..model.loss import IGNORED
 from ..model.plain import PLAIN, plain_logits
 from ..trainer import hardware, memory
-from ..trainer.assembly import make_engine, make_step_loss
+from ..trainer.assembly import auto_precision, make_engine, make_step_loss
 from ..trainer.engine import Engine
 from ..trainer.metrics import Row
 from ..trainer.optimizers import make_adamw
@@ -33,9 +33,7 @@ _MOST_GRADIENT_ERROR = {"bf16": 0.05, "fp32": 0.001}
 
 def devices(request: Request, ranks: Ranks) -> Iterator[Row]:
     """Describe the devices, and time one large product in each precision and the link."""
-    device = ranks.device
-    (lacks_bf16,) = ranks.largest(not hardware.has_fast_bf16(device))
-    auto = "fp32" if lacks_bf16 else "bf16"
+    device, auto = ranks.device, auto_precision(ranks)
     precisions = {auto if each == "auto" else each for each in request["precisions"]}
     yield {
         "device": hardware.device_name(device),

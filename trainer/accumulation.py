@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..model.folding import Part, Weights
 from ..model.jit import Jit
-from ..model.ops import widened
 
 
 class GradientSums:
@@ -41,7 +40,10 @@ class GradientSums:
 
 
 def _upcast(gradients: tuple[Tensor, ...]) -> list[Tensor]:
-    sums = [torch.empty_like(widened(gradient)) for gradient in gradients]
+    sums = [
+        torch.empty_like(each, dtype=torch.promote_types(each.dtype, torch.float32))
+        for each in gradients
+    ]
     torch._foreach_copy_(sums, gradients)
     return sums
 

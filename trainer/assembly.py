@@ -125,7 +125,7 @@ def _notes(
         "flops_per_token": step_loss.model.flops_per_token(job.data.context),
         "device": hardware.device_name(ranks.device),
         "ranks": ranks.count,
-        "precision": next(name for name, t in hardware.DTYPES.items() if t == step_loss.dtype),
+        "precision": hardware.PRECISIONS[step_loss.dtype],
         "micro_batch": step_loss.split.micro_batch,
         "passes_a_step": step_loss.split.passes(job.batch_rows),
         "validation_hash": validation.text.digest(),
@@ -155,12 +155,15 @@ def require_compiler(job: Job, ranks: Ranks) -> None:
         )
 
 
+def auto_precision(ranks: Ranks) -> str:
+    """Return bf16 if every rank's device has it in hardware, and else fp32."""
+    (any_lacks_it,) = ranks.largest(not hardware.has_fast_bf16(ranks.device))
+    return "fp32" if any_lacks_it else "bf16"
+
+
 def make_step_loss(model: LanguageModel, job: Job, ranks: Ranks) -> StepLoss:
     precision, most = job.train.precision, job.train.micro_batch
-    if precision == "auto":
-        (any_lacks_it,) = ranks.largest(not hardware.has_fast_bf16(ranks.device))
-        precision = "fp32" if any_lacks_it else "bf16"
-    dtype = hardware.DTYPES[precision]
+    dtype = hardware.DTYPES[auto_precision(ranks) if precision == "auto" else precision]
     if most == "auto":
         memory = hardware.usable_memory(ranks.device)
         (negated,) = ranks.largest(-largest_micro_batch(model, dtype, job, memory))

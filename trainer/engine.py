@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..checkpoints.store import OPTIMIZER_FILE, WEIGHTS_FILE, Checkpoint
-from .hardware import keep_freed_memory
+from .hardware import PRECISIONS, keep_freed_memory
 from .optimizers import STATE_KEYS, make_adamw
 from .ranks import Ranks
 from .settings import Job
@@ -36,8 +36,7 @@ class Engine(ABC):
             keep_freed_memory()
         self.step_loss, self.model, self.ranks = step_loss, step_loss.model, ranks
         self.optimizer, self._clip = make_adamw(self.model, job.optimizer), job.train.clip
-        precision = "bf16" if step_loss.dtype == torch.bfloat16 else "fp32"
-        self.wire = precision if job.engine.wire == "auto" else job.engine.wire
+        self.wire = PRECISIONS[step_loss.dtype] if job.engine.wire == "auto" else job.engine.wire
 
     @abstractmethod
     def _backward(self, inputs: Tensor, targets: Tensor) -> Tensor:

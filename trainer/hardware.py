@@ -20,6 +20,7 @@ _OTHER_VARIANTS = ("NVL", "Laptop", "4090 D", "MIG")
 _CUDA_ERRORS_WITHOUT_GPUS = (34, 100)  # a stub library, and no device
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def has_gpus() -> bool:

@@ -78,9 +78,9 @@ class Trainer:
                 lead.record_step(row, time.perf_counter() - began, waited)
             if job.dumps_at(step):
                 self._dump()
-            if job.validates_at(step) and job.saves_at(step) and not self._saved_step:
-                self._save_first()
             if job.validates_at(step):
+                if job.saves_at(step) and not self._saved_step:
+                    self._save_first()
                 self._validate()
             if control.save_is_due or job.saves_at(step):
                 self._save()
