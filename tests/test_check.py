@@ -20,7 +20,9 @@ def test_a_sound_job_passes_and_is_priced(tmp_path, corpus):
     result = command("check", "tiny", *small(tmp_path / "a/run", corpus), *options)
     report = json.loads(result.stdout)
     assert (result.returncode, report["ok"]) == (0, True), result.stderr
-    assert list(report["checks"])[5:] == ["all-reduce", "compiler", "memory", "trial", "speed"]
+    assert " ".join(report["checks"]) == (
+        "settings storage source budget wandb all-reduce compiler memory trial speed"
+    )
     assert report["cost"] == pytest.approx(20 * 224 / report["tokens_per_s"] / 3600 * 2 * 3)
     assert not list(tmp_path.iterdir())
 

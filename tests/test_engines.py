@@ -65,7 +65,7 @@ def test_ranks_and_engines_agree(unbroken, ranks, engine):
     )
 
 
-@pytest.mark.parametrize(("ranks", "engine"), [(3, "ddp"), (3, "zero2"), (2, "muon")])
+@pytest.mark.parametrize(("ranks", "engine"), [(3, "ddp"), (2, "zero1"), (3, "zero2"), (2, "muon")])
 def test_a_resume_is_exact(unbroken, corpus, tmp_path, ranks, engine):
     """The unbroken run dumps diagnostics and this one does not, which must not show either."""
     arguments = small(tmp_path, corpus, *SET_UPS[engine])

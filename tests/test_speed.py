@@ -93,12 +93,19 @@ def test_nothing_compiles_after_the_first_validation(corpus, tmp_path):
 
 def test_bench_prints_a_table_and_writes_a_trace(tmp_path):
     shape = "model.width=24", "data.context=16", "train.batch_tokens=64", "model.layers=1"
-    options = "--only", "step", "--size", "tiny", "--nproc", 2, "--trace", tmp_path
+    options = "--only", "step", "--size", "tiny", "--nproc", 2, "--trace", tmp_path, "--json"
     result = command("bench", *shape, *options, TORCH_COMPILE_DISABLE="1")
     assert result.returncode == 0, result.stderr
-    head, rule, *lines = (
-        [c.strip() for c in line.split("|")] for line in result.stdout.splitlines()
-    )
+    ceiling, _, *timed, traced = json.loads(result.stdout)
+    flops = outline(load_job("tiny", shape).model, 320).flops_per_token(16)
+    for row in timed[:3]:
+        assert row["share_of_ceiling"] == pytest.approx(
+            row["tokens_per_s"] / row["ranks"] * flops / ceiling["flops"]
+        )
+        assert row["mfu"] is None and row["kept_mb"] > 0
+    assert 0 < traced["matrix_share"] < 1
+    table = (line for line in result.stderr.splitlines() if line.startswith("|"))
+    head, rule, *lines = ([cell.strip() for cell in line.split("|")] for line in table)
     rows = {line[1]: dict(zip(head, line, strict=True)) for line in lines}
     assert set("".join(rule)) == {"-", ":"}
     paths = "ddp", "deepspeed", "plain eager", "plain compiled", "trace"
