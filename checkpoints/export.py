@@ -5,7 +5,7 @@ from typing import Any
 
 from safetensors.torch import save
 
-from ..model import TransformerLM, exported, llama
+from ..model import TransformerLM, llama, loading
 from .errors import CheckpointError
 from .folder import Folder
 from .store import Checkpoint
@@ -19,7 +19,7 @@ def write_export(
         raise CheckpointError(f"{out.url} is not empty; an export needs a folder of its own")
     manifest, model = checkpoint.manifest, checkpoint.model()
     config = {
-        "slotstack_format": exported.FORMAT,
+        "slotstack_format": loading.FORMAT,
         "model": manifest.job["model"],
         "vocab_size": manifest.vocab_size,
         "context": manifest.job["data"]["context"],
@@ -29,8 +29,8 @@ def write_export(
     if isinstance(model, TransformerLM):
         config |= llama.settings(model, config["context"], tokens["end_of_text"])
     parameters = model.state_dict()
-    tensors = {stored: parameters[name] for name, stored in exported.stored_names(model).items()}
-    out.write(exported.WEIGHTS_FILE, save(tensors, metadata={"format": "pt"}))
+    tensors = {stored: parameters[name] for name, stored in loading.stored_names(model).items()}
+    out.write(loading.WEIGHTS_FILE, save(tensors, metadata={"format": "pt"}))
     for name, content in tokenizer_files.items():
         out.write(name, content)
-    out.write(exported.CONFIG_FILE, json.dumps(config, indent=1).encode())
+    out.write(loading.CONFIG_FILE, json.dumps(config, indent=1).encode())

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..model import LanguageModel
-from ..model.catalog import config_from, outline
+from ..model.catalog import build_on_meta, config_from
 from .errors import CheckpointError, Damaged
 from .folder import DRAFT_SUFFIX, Folder
 from .manifest import Manifest
@@ -38,7 +38,7 @@ class Checkpoint:
     tensors: Tensors
 
     def model(self) -> LanguageModel:
-        model = outline(config_from(self.manifest.job["model"]), self.manifest.vocab_size)
+        model = build_on_meta(config_from(self.manifest.job["model"]), self.manifest.vocab_size)
         model.load_state_dict(self.tensors[WEIGHTS_FILE], assign=True)
         return model
 

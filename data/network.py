@@ -59,7 +59,7 @@ def _pause(attempt: tenacity.RetryCallState) -> float:
     return _BACK_OFF(attempt)
 
 
-def patiently(action: Callable[[], T], what: str, minutes: float) -> T:
+def retry(action: Callable[[], T], what: str, minutes: float) -> T:
     """Retry through time-outs, 429s, 5xxs and broken connections, then raise `Outage`."""
 
     def report(attempt: tenacity.RetryCallState) -> None:
@@ -79,7 +79,7 @@ def patiently(action: Callable[[], T], what: str, minutes: float) -> T:
 
 
 @contextmanager
-def impatient_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
+def cancelling_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
     """Once one download has given up, the queued ones do not each wait out the outage too."""
     pool = ThreadPoolExecutor(threads)
     try:

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import fsspec
 from tqdm import tqdm
 
-from . import shards
-from .corpus import Corpus
 from .errors import DataError
-from .files import SourceFile
-from .network import impatient_pool
-from .pieces import Piece, cut
+from .formats import shards
+from .formats.chunks import Chunk, cut
+from .network import cancelling_pool
+from .order.corpus import Corpus
+from .sources.files import SourceFile
 from .tokenizer import Tokens
 
-_PIECES_AT_ONCE = 8
+_CHUNKS_AT_ONCE = 8
 
 
 def write_shards(corpus: Corpus, url: str) -> int:
@@ -44,12 +44,12 @@ def write_shards(corpus: Corpus, url: str) -> int:
 
     def tokenized(file: SourceFile) -> Iterator[list[Tokens]]:
         pieces = cut(file, settings, corpus.tokenizer)
-        for start in range(0, len(pieces), _PIECES_AT_ONCE):
-            some = pieces[start : start + _PIECES_AT_ONCE]
-            yield from pool.map(Piece.documents, some)
+        for start in range(0, len(pieces), _CHUNKS_AT_ONCE):
+            some = pieces[start : start + _CHUNKS_AT_ONCE]
+            yield from pool.map(Chunk.documents, some)
             bar.update(int(sum(piece.stored_bytes for piece in some)))
 
-    with bar, impatient_pool(_PIECES_AT_ONCE // 2) as pool:
+    with bar, cancelling_pool(_CHUNKS_AT_ONCE // 2) as pool:
         for name, file in todo:
             with fs.open(f"{folder}/.draft", "wb") as draft:
                 shards.write(draft, tokenized(file))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .draws import Draws
+from .seeding import SeededGenerator
 
 Ids = NDArray[np.int32]
 Indices = NDArray[np.int64]
@@ -20,11 +20,11 @@ _TRIES = 64  # then a probe with no place, such as `dup` where no token repeats,
 
 
 def insert_probes(
-    windows: NDArray[np.integer[Any]], rate: float, first_id: int, draws: Draws
+    windows: NDArray[np.integer[Any]], rate: float, first_id: int, generator: SeededGenerator
 ) -> tuple[Ids, Ids]:
     """Inputs and targets, (rows, context), from text windows, (rows, context + 1)."""
     inputs, targets = windows[:, :-1].astype(np.int32), windows[:, 1:].astype(np.int32)
-    probes = _place(windows, rate, draws)
+    probes = _place(windows, rate, generator)
     # From left to right, each probe pushes the rest of its row along by one.
     for row, position, kind, answer in sorted(
         zip(*(each.tolist() for each in probes), strict=True)
@@ -36,7 +36,9 @@ def insert_probes(
     return inputs, targets
 
 
-def _place(windows: NDArray[np.integer[Any]], rate: float, draws: Draws) -> tuple[Indices, ...]:
+def _place(
+    windows: NDArray[np.integer[Any]], rate: float, generator: SeededGenerator
+) -> tuple[Indices, ...]:
     """Each probe's row, position and kind, and the index of its answer in the row's window.
 
     A probe draws its row and kind once, and its position until that has an answer. Thus a kind
@@ -44,8 +46,8 @@ def _place(windows: NDArray[np.integer[Any]], rate: float, draws: Draws) -> tupl
     """
     height, context = len(windows), windows.shape[1] - 1
     possible = np.flatnonzero(context > _EARLIEST)
-    count = int(rate * height * context + draws.uniform(1)[0]) if len(possible) else 0
-    rows, kinds = draws.below(height, count), possible[draws.below(len(possible), count)]
+    count = int(rate * height * context + generator.uniform(1)[0]) if len(possible) else 0
+    rows, kinds = generator.below(height, count), possible[generator.below(len(possible), count)]
     positions, answers = np.zeros((2, count), np.int64)
     unplaced = np.ones(count, bool)
     tries = 0
@@ -53,7 +55,7 @@ def _place(windows: NDArray[np.integer[Any]], rate: float, draws: Draws) -> tupl
         touched = np.bincount(rows[unplaced], minlength=height) > 0
         if (tries := tries + 1) <= _TRIES:
             earliest = _EARLIEST[kinds[unplaced]]
-            positions[unplaced] = earliest + draws.below(context - earliest, len(earliest))
+            positions[unplaced] = earliest + generator.below(context - earliest, len(earliest))
         else:
             rows, positions, kinds, answers, unplaced = (
                 each[~unplaced] for each in (rows, positions, kinds, answers, unplaced)

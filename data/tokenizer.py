@@ -13,7 +13,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from .errors import DataError, Outage
-from .network import patiently
+from .network import retry
 from .probes import PROBES
 from .settings import CHARS, DataSettings
 
@@ -180,7 +180,7 @@ def _download(name: str) -> bytes:
     if name.endswith(".json"):
         raise DataError("there is no such file")
     try:
-        path = patiently(lambda: hf_hub_download(name, TOKENIZER_FILE), f"tokenizer {name}", 1)
+        path = retry(lambda: hf_hub_download(name, TOKENIZER_FILE), f"tokenizer {name}", 1)
     except (errors.HfHubHTTPError, errors.HFValidationError) as error:
         raise DataError(
             f"it is neither `{BYTES}`, nor `{CHARS}`, nor a path, nor a Hub model with a "

@@ -1,11 +1,11 @@
 """The architectures, their loss, and the way to open an exported one."""
 
+from .architectures.delta import DeltaConfig, DeltaLM
+from .architectures.transformer import TransformerConfig, TransformerLM
+from .architectures.zeropoint import ZeroPointConfig, ZeroPointLM
 from .base import LanguageModel
 from .catalog import ModelConfig, build
-from .delta import DeltaConfig, DeltaLM
-from .exported import load
-from .transformer import TransformerConfig, TransformerLM
-from .zeropoint import ZeroPointConfig, ZeroPointLM
+from .loading import load
 
 __all__ = [
     "DeltaConfig",

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from . import loss
-from .attention import Past
-from .folding import Part, Weights
-from .jit import Jit, eager
-from .ops import widened
-from .shape import Shape
+from .config import ModelConfig
+from .fast import loss
+from .fast.folding import Part, Weights
+from .fast.jit import Jit, eager
+from .layers.attention import LayerCache
+from .layers.ops import upcast
 
 # All that passes from one layer to the next, each (batch, length, ...). The first is the stream.
 Carry = tuple[Tensor, ...]
@@ -41,7 +41,7 @@ class LanguageModel(nn.Module, ABC):
     embedding: nn.Parameter  # (vocabulary, width)
     layers: nn.ModuleList
 
-    def __init__(self, config: Shape, vocab_size: int) -> None:
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
         self.config, self.vocab_size = config, vocab_size
 
@@ -63,7 +63,9 @@ class LanguageModel(nn.Module, ABC):
         """What layer 1 starts from, for ids that begin at `position`. The hook gets slot 0."""
 
     @abstractmethod
-    def write(self, weights: Weights, k: int, carry: Carry, jit: Jit, past: Past | None) -> Tensor:
+    def write(
+        self, weights: Weights, k: int, carry: Carry, jit: Jit, past: LayerCache | None
+    ) -> Tensor:
         """Slot k, (batch, length, width). Only here do positions see each other."""
 
     @abstractmethod
@@ -79,7 +81,7 @@ class LanguageModel(nn.Module, ABC):
         idx: Tensor,
         jit: Jit = eager,
         hook: SlotHook = unhooked,
-        past: Sequence[Past] | None = None,
+        past: Sequence[LayerCache] | None = None,
     ) -> Tensor:
         """What the head reads, (batch, length, width), for token ids (batch, length)."""
         carry = self.embed(weights, idx, jit, hook, past[0].length if past else 0)
@@ -207,7 +209,7 @@ class LanguageModel(nn.Module, ABC):
         return self.logits(weights, self.features(weights, idx, hook=hook))
 
     def logits(self, weights: Weights, features: Tensor) -> Tensor:
-        return widened(features @ weights["head"].T) + weights["head_bias"]
+        return upcast(features @ weights["head"].T) + weights["head_bias"]
 
     def summed_loss(
         self, weights: Weights, idx: Tensor, targets: Tensor, jit: Jit, hook: SlotHook = unhooked

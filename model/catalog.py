@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, get_type_hints
 import torch
 
 from .base import LanguageModel
-from .shape import Shape
+from .config import ModelConfig as BaseConfig
 
 # A class declares its settings as `config`, and those name its kind.
 _CLASSES = [
@@ -20,12 +20,12 @@ _CLASSES = [
 
 _MODELS = {
     get_type_hints(model)["config"]: model
-    for model in (pkgutil.resolve_name(f"{__package__}.{name}") for name in _CLASSES)
+    for model in (pkgutil.resolve_name(f"{__package__}.architectures.{name}") for name in _CLASSES)
 }
 _CONFIGS = {config.kind: config for config in _MODELS}
 
 if TYPE_CHECKING:
-    ModelConfig = Shape
+    ModelConfig = BaseConfig
 else:
     ModelConfig = reduce(operator.or_, _MODELS)  # a union, from which a job's `kind` chooses
 
@@ -41,7 +41,7 @@ def build(config: ModelConfig, vocab_size: int) -> LanguageModel:
     return _MODELS[type(config)](config, vocab_size)
 
 
-def outline(config: ModelConfig, vocab_size: int) -> LanguageModel:
+def build_on_meta(config: ModelConfig, vocab_size: int) -> LanguageModel:
     """A model with shapes and no memory."""
     with torch.device("meta"):
         return build(config, vocab_size)

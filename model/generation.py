@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from .attention import Past
 from .base import LanguageModel
+from .layers.attention import LayerCache
 
 
 @torch.no_grad()
@@ -27,7 +27,7 @@ def generate(
     generator = torch.Generator().manual_seed(seed)
     unseen = list(prompt if model.has_fixed_state else prompt[-context:])
     recent = deque(unseen, maxlen=max(1, context // 2))
-    past = [Past(context) for _ in model.layers]
+    past = [LayerCache(context) for _ in model.layers]
     while True:
         idx = torch.tensor([unseen], device=weights["head"].device)
         features = model.features(weights, idx, past=past)
@@ -38,4 +38,4 @@ def generate(
         recent.append(token)
         unseen = [token]
         if past[0].length == context and not model.has_fixed_state:
-            unseen, past = list(recent), [Past(context) for _ in model.layers]
+            unseen, past = list(recent), [LayerCache(context) for _ in model.layers]

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from .ops import RMS_EPS, ROPE_BASE
-from .transformer import TransformerLM
+from .architectures.transformer import TransformerLM
+from .layers.ops import RMS_EPS, ROPE_BASE
 
 _TOP = {"embedding": "embed_tokens", "final_gain": "norm"}
 _IN_LAYER = {

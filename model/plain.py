@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .architectures.delta import DeltaLM
+from .architectures.transformer import TransformerLM
+from .architectures.zeropoint import ZeroPointConfig, ZeroPointLM
 from .base import LanguageModel
-from .delta import DeltaLM
-from .shape import Shape
-from .transformer import TransformerLM
-from .zeropoint import ZeroPointConfig, ZeroPointLM
+from .config import ModelConfig
 
 
 def _rms(z: Tensor) -> Tensor:
@@ -117,7 +117,7 @@ PLAIN: dict[str, Callable[[Any, Tensor], Tensor]] = {
 }
 
 
-def is_worth_compiling(config: Shape, context: int) -> bool:
+def is_worth_compiling(config: ModelConfig, context: int) -> bool:
     """Say whether the compiler ends in minutes. It unrolls ZeroPoint's loop in every layer."""
     return not isinstance(config, ZeroPointConfig) or config.layers * context <= 512
 

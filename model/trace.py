@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .base import Carry, Edit, LanguageModel, SlotHook, Weights, unhooked
-from .jit import eager
+from .base import Carry, Edit, LanguageModel, SlotHook, unhooked
+from .fast.folding import Weights
+from .fast.jit import eager
 
 
 class Trace:

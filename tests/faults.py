@@ -29,7 +29,7 @@ from helpers import (
 from s3_server import S3Server
 
 from slotstack.checkpoints.folder import Folder
-from slotstack.trainer.status import read_status
+from slotstack.trainer.run.status import read_status
 
 
 def saves(run):

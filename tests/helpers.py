@@ -18,18 +18,18 @@ import torch.distributed as dist
 from typer.testing import CliRunner
 
 from slotstack.checkpoints.folder import Folder
-from slotstack.data.corpus import Corpus
-from slotstack.data.held_out import hold_out
+from slotstack.data.order.corpus import Corpus
+from slotstack.data.order.held_out import hold_out
+from slotstack.data.order.stream import Order, training_batches
 from slotstack.data.settings import DataSettings
-from slotstack.data.sources import find_source
-from slotstack.data.stream import Order, training_batches
+from slotstack.data.sources.listing import find_source
 from slotstack.data.tokenizer import load_tokenizer
 from slotstack.tools.cli import app
-from slotstack.trainer import assembly
-from slotstack.trainer.job_file import load_job
-from slotstack.trainer.metrics import read_rows
-from slotstack.trainer.ranks import Ranks
-from slotstack.trainer.run_folder import RunFolder
+from slotstack.trainer import build
+from slotstack.trainer.config.job_file import load_job
+from slotstack.trainer.distributed.ranks import Ranks
+from slotstack.trainer.monitoring.metrics import read_rows
+from slotstack.trainer.run.folder import RunFolder
 
 JOBS = Path(__file__).parent.parent / "jobs"
 WORDS = "the a slot gate head reads writes keeps never every small layer token café 槽".split()  # noqa: SIM905
@@ -98,9 +98,9 @@ def small(run, source, *overrides):
 
 def train_here(job, overrides=()):
     """As one rank on the CPU, in this process."""
-    with mock.patch("slotstack.trainer.hardware.has_gpus", return_value=False):
+    with mock.patch("slotstack.trainer.distributed.hardware.has_gpus", return_value=False):
         try:
-            assembly.train(load_job(str(job), overrides), Ranks(), time.monotonic())
+            build.train(load_job(str(job), overrides), Ranks(), time.monotonic())
         finally:
             if dist.is_initialized():
                 dist.destroy_process_group()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from slotstack.trainer.job_file import _TYPES
+from slotstack.trainer.config.job_file import _TYPES
 
 ROOT = Path(__file__).parent.parent
 MAY_IMPORT = {

@@ -9,8 +9,8 @@ import nullgpu
 import pytest
 from helpers import column, command, metrics, small, started, torchrun
 
-from slotstack.trainer.dumps import dumped_steps
-from slotstack.trainer.run_folder import RunFolder
+from slotstack.trainer.monitoring.dumps import dumped_steps
+from slotstack.trainer.run.folder import RunFolder
 
 pytestmark = pytest.mark.skipif(not nullgpu.is_possible(), reason="torch is not a CUDA 13 build")
 

@@ -24,7 +24,7 @@ from helpers import (
 )
 from s3_server import S3Server
 
-from slotstack.trainer.run_folder import RunFolder
+from slotstack.trainer.run.folder import RunFolder
 
 NET = "10.77.0"
 ELASTIC = (

@@ -47,7 +47,7 @@ def _show(result: Any, text: str, as_json: bool) -> None:
 @app.command()
 def train(job: JobName, overrides: Overrides = None, nproc: Nproc = None) -> None:
     """Start a run, or resume it."""
-    from ..trainer.job_file import load_job
+    from ..trainer.config.job_file import load_job
     from ..trainer.launch import run_rank
     from .spawn import rank_count, spawn
 
@@ -68,9 +68,9 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Try a job's settings, storage, source, wandb login and devices, and a short run of it."""
-    from ..trainer.job_file import load_job
+    from ..trainer.config.job_file import load_job
     from ..trainer.launch import keep_compiled_code
-    from .check import Checklist
+    from .bench.check import Checklist
     from .spawn import rank_count
 
     keep_compiled_code()  # or the ranks would inherit torch's own choice
@@ -89,7 +89,7 @@ def check(
 @app.command()
 def status(run: Run, as_json: AsJson = False) -> None:
     """Say whether a run is running, stopped, failed or done, and how far it is."""
-    from .watch import describe, status_of
+    from .runs.status import describe, status_of
 
     found = status_of(run)
     _show(asdict(found), describe(found), as_json)
@@ -98,7 +98,7 @@ def status(run: Run, as_json: AsJson = False) -> None:
 @app.command()
 def stop(run: Run) -> None:
     """Ask a run to save and stop at its next step."""
-    from .watch import request_stop
+    from .runs.status import request_stop
 
     request_stop(run)
     typer.echo(f"{run} will save and stop")
@@ -114,7 +114,7 @@ def branch(
     skip: Annotated[list[int] | None, typer.Option(min=1, help="A step to pass over.")] = None,
 ) -> None:
     """Make a new run from a checkpoint: to decay now, to train longer, or to try other settings."""
-    from .branch import branch
+    from .runs.branch import branch
 
     typer.echo("\n".join(branch(run, to, step, decay, skip or (), overrides or ())))
 
@@ -129,7 +129,7 @@ def replay(
 ) -> None:
     """Rebuild one step, and show which sequences and parameters made its gradient."""
     from .on_ranks import on_ranks
-    from .replay import describe, replay
+    from .runs.replay import describe, replay
     from .spawn import rank_count
 
     request = {"run": run, "step": step, "overrides": overrides or []}
@@ -145,8 +145,8 @@ def report(
     out: Annotated[str, typer.Option(help="The page to write.")] = "report.html",
 ) -> None:
     """Write one self-contained web page about some runs, finished or not."""
-    from .record import Record
-    from .report import write_report
+    from .reporting.report import write_report
+    from .runs.record import Record
 
     write_report([Record.of(run) for run in runs], out)
     typer.echo(f"wrote {out}")
@@ -161,8 +161,8 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Say whether two sets of finished runs differ in loss, or refuse an unfair pair."""
-    from .compare import compare, describe
-    from .record import Record
+    from .experiments.compare import compare, describe
+    from .runs.record import Record
 
     words = [part for word in words for part in re.split(r"(?<=^--against)=", word)]
     split = words.index("--against") if "--against" in words else 0
@@ -172,7 +172,7 @@ def compare(
     runs, against = ([Record.of(run) for run in side] for side in sides)
     result = compare(runs, against, tolerance=tolerance)
     if out:
-        from .report import write_report
+        from .reporting.report import write_report
 
         write_report([*runs, *against], out, result)
     _show(result, describe(result), as_json)
@@ -186,8 +186,8 @@ def study(
     nproc: Nproc = None,
 ) -> None:
     """Tune, repeat over seeds and compare several jobs. Run it again to resume."""
+    from .experiments.study import describe, run_study
     from .spawn import rank_count
-    from .study import describe, run_study
 
     typer.echo(describe(run_study(name, overrides or (), out, rank_count(nproc), typer.echo)))
 
@@ -210,8 +210,9 @@ def analyze(
     as_json: AsJson = False,
 ) -> None:
     """Open a model: ablate, patch and probe its heads, slots and gates."""
-    from .analysis.command import Request, Subject, analyze, describe, sections
-    from .report import check_page_name, write_report
+    from .analysis.command import Request, analyze, describe, sections
+    from .analysis.subject import Subject
+    from .reporting.report import check_page_name, write_report
 
     request = Request(analysis, treebank, old, new)
     if out:
@@ -233,7 +234,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure loss, perplexity and bits per byte."""
-    from .trained import Trained
+    from .runs.trained import Trained
 
     result = Trained.open(run, step).evaluate(source, column, tokens, context)
     text = "loss {loss:.4f}  perplexity {perplexity:.2f}  bits per byte {bits_per_byte:.4f}"
@@ -254,7 +255,7 @@ def generate(
     step: Step = None,
 ) -> None:
     """Continue a text."""
-    from .trained import Trained
+    from .runs.trained import Trained
 
     sampling = {"temperature": temperature, "top_k": top_k, "seed": seed}
     text = Trained.open(run, step).continuation(prompt, tokens, **sampling)
@@ -269,11 +270,11 @@ def tokenize(
     out: Annotated[str | None, typer.Option(help="Default: tokens/ and the run's name.")] = None,
 ) -> None:
     """Write a job's source as token shards. Run it again to finish after an interruption."""
-    from ..data.corpus import Corpus
+    from ..data.order.corpus import Corpus
     from ..data.pretokenize import write_shards
-    from ..data.sources import find_source
+    from ..data.sources.listing import find_source
     from ..data.tokenizer import load_tokenizer
-    from ..trainer.job_file import load_job
+    from ..trainer.config.job_file import load_job
 
     loaded = load_job(job, overrides or ())
     out = out or f"tokens/{loaded.name}"
@@ -296,8 +297,8 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Time the input pipeline, the link and both engines, and check their values."""
-    from ..trainer.metrics import finite
-    from .bench import measure, table_head, table_line
+    from ..trainer.monitoring.metrics import finite
+    from .bench.command import measure, table_head, table_line
     from .spawn import rank_count
 
     rows: list[dict[str, Any]] = []
@@ -317,7 +318,7 @@ def export(
     step: Step = None,
 ) -> None:
     """Write a run's model and tokenizer, for slotstack.model.load."""
-    from .export import export_run
+    from .runs.export import export_run
 
     typer.echo(f"exported step {export_run(run, folder, step)} to {folder}")
 

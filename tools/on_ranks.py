@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ..trainer.config.job import RunSettings
+from ..trainer.distributed.ranks import Ranks
 from ..trainer.errors import Reported
 from ..trainer.launch import as_rank
-from ..trainer.ranks import Ranks
-from ..trainer.settings import RunSettings
 from .spawn import spawn
 
 Findings = dict[str, Any]
@@ -36,7 +36,7 @@ def _serve(module: str, name: str, request: str, hang_minutes: str, result: str)
     findings: Findings = {}
     for found in task(json.loads(request), ranks):
         findings |= found
-        if ranks.is_lead:
+        if ranks.is_rank0:
             Path(result).write_text(json.dumps(findings))
     ranks.close()
 

@@ -10,7 +10,7 @@ from torch.distributed import run
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-from ..trainer import container
+from ..trainer.distributed import container
 
 
 def rank_count(asked: int | None) -> int:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..model.folding import Part, Weights
-from ..model.jit import Jit
+from ..model.fast.folding import Part, Weights
+from ..model.fast.jit import Jit
 
 
 class GradientSums:

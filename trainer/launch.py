@@ -33,9 +33,9 @@ def run_rank(job_name: str, overrides: Sequence[str]) -> NoReturn:
     launched = time.monotonic()
 
     def work() -> None:
-        from .assembly import train
-        from .job_file import load_job
-        from .ranks import Ranks
+        from .build import train
+        from .config.job_file import load_job
+        from .distributed.ranks import Ranks
 
         job = load_job(job_name, overrides)
         ranks = Ranks(job.run.hang_minutes)
@@ -47,7 +47,7 @@ def run_rank(job_name: str, overrides: Sequence[str]) -> NoReturn:
 
 def as_rank(work: Callable[[], None]) -> NoReturn:
     """Be one rank's whole process: do the work, tell of any error, and exit."""
-    from .progress import log_to_console, say
+    from .monitoring.progress import log_to_console, say
 
     log_to_console()
     code = 0
@@ -58,7 +58,7 @@ def as_rank(work: Callable[[], None]) -> NoReturn:
         # Every rank has this error. The others leave quietly and with 0, as a failure would make
         # torchrun kill the one that speaks.
         if os.environ.get("LOCAL_RANK", "0") == "0":
-            say(f"error: {error}", is_trouble=True)
+            say(f"error: {error}", is_error=True)
             code = exit_code(error)
     except KeyboardInterrupt:
         code = 130

@@ -8,28 +8,28 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from ..data.stream import Delivery
-from .control import Control, Stop
-from .diagnostics import Diagnostics
-from .engine import Engine
+from ..data.order.stream import TrainingBatch
+from .config.job import Job
+from .distributed.engine import Engine
+from .distributed.ranks import POLL_SECONDS, Ranks
 from .errors import RunFailed
-from .lead import Lead
-from .metrics import Row
-from .ranks import POLL_SECONDS, Ranks
-from .settings import Job
-from .spikes import SpikeWatch, measure_spike
+from .monitoring.diagnostics import Diagnostics
+from .monitoring.metrics import Row
+from .monitoring.spikes import SpikeDetector, measure_spike
+from .run.context import Control, Stop
+from .run.recorder import Lead
 from .validation import Validator, as_tensor
 
 DIVERGED = "the loss or gradient was not finite"
 _MOST_SKIPS_IN_A_ROW = 5
 
 
-def spread_batch(delivery: Delivery | None, job: Job, ranks: Ranks) -> Tensor:
+def spread_batch(delivery: TrainingBatch | None, job: Job, ranks: Ranks) -> Tensor:
     """The lead's inputs and targets, (2, rows, context), on every rank."""
     batch = as_tensor(delivery.batch) if delivery else None
     if batch is not None and ranks.device.type == "cuda":
         batch = batch.pin_memory()  # a copy from pageable memory would wait for the optimizer
-    return ranks.spread(batch, (2, job.batch_rows, job.data.context), torch.int32)
+    return ranks.broadcast(batch, (2, job.batch_rows, job.data.context), torch.int32)
 
 
 class Trainer:
@@ -39,7 +39,7 @@ class Trainer:
         step: int,
         engine: Engine,
         validator: Validator,
-        spikes: SpikeWatch,
+        spikes: SpikeDetector,
         control: Control,
         lead: Lead | None,
     ) -> None:

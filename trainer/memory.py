@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ..model import LanguageModel
-from ..model.jit import Jit, eager, recomputing
-from ..model.loss import chunk_tokens
-from .settings import Job
+from ..model.fast.jit import Jit, eager, recomputing
+from ..model.fast.loss import chunk_tokens
+from .config.job import Job
 
-# Past this many tokens a pass is no faster for being larger.
+# LayerCache this many tokens a pass is no faster for being larger.
 _ENOUGH_TOKENS = {"cuda": 32_768, "cpu": 2048}
 _STATE_BYTES = 20  # a parameter in float32, its master copy, two moments, and its gradient's sum
 _HEADROOM = 0.9  # for the allocator's fragments

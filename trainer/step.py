@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..model import LanguageModel
-from ..model.jit import Jit
-from ..model.loss import IGNORED
+from ..model.fast.jit import Jit
+from ..model.fast.loss import IGNORED
 from .accumulation import GradientSums, TiedWeights
 
 
@@ -22,7 +22,7 @@ class Split:
     """
 
     rank: int
-    ranks: int
+    world_size: int
     micro_batch: int
 
     @classmethod
@@ -31,15 +31,15 @@ class Split:
         share = -(-rows // ranks)
         return cls(rank, ranks, -(-share // -(-share // most)))
 
-    def passes(self, rows: int) -> int:
-        return -(-rows // (self.ranks * self.micro_batch))
+    def accumulation_steps(self, rows: int) -> int:
+        return -(-rows // (self.world_size * self.micro_batch))
 
     def micro_batches(self, inputs: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """As many on each rank. Rank r has rows r, r + ranks, and so on."""
-        height = self.passes(len(inputs)) * self.micro_batch
+        height = self.accumulation_steps(len(inputs)) * self.micro_batch
 
         def share(rows: Tensor, filler: int) -> tuple[Tensor, ...]:
-            mine = rows[self.rank :: self.ranks].long()
+            mine = rows[self.rank :: self.world_size].long()
             return F.pad(mine, (0, 0, 0, height - len(mine)), value=filler).split(self.micro_batch)
 
         return zip(share(inputs, 0), share(targets, IGNORED), strict=True)

@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..data.held_out import Validation
+from ..data.order.held_out import Validation
+from ..data.order.windows import Batch
 from ..data.tokenizer import Tokenizer
-from ..data.windows import Batch
 from .step import StepLoss
 
 
@@ -29,7 +29,7 @@ def score(step: StepLoss, batch: Tensor, should_stop: Callable[[], bool] = bool)
             return None
         mine.append(torch.stack(step.model.scores(weights, inputs, targets, step.jit)))
     scores = mine[0].new_zeros(batch.shape)
-    share = scores[:, step.split.rank :: step.split.ranks]
+    share = scores[:, step.split.rank :: step.split.world_size]
     share.copy_(torch.cat(mine, dim=1)[:, : share.shape[1]])
     dist.all_reduce(scores)
     return scores

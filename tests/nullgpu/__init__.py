@@ -1,8 +1,8 @@
 """GPUs that compute nothing, on which torch's real CUDA code runs.
 
-The C files here are preloaded in the place of the CUDA runtime, the driver, cuBLAS and NCCL. Above
-them everything is real: argument checks, the allocator, the choice of attention kernel, Inductor,
-Triton's compiler, c10d and DeepSpeed. That shows crashes and counts. It shows no value and no time.
+The C files in runtime/ are preloaded in the place of the CUDA runtime, the driver, cuBLAS and NCCL.
+Above them everything is real: argument checks, the allocator, the choice of attention kernel,
+Inductor, Triton's compiler, c10d and DeepSpeed. That shows crashes and counts, but no value or time.
 
     python tests/nullgpu COMMAND...
 
@@ -24,7 +24,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-_SOURCES = sorted(Path(__file__).parent.glob("*.[ch]"))
+_SOURCES = sorted(Path(__file__).parent.glob("runtime/*.[ch]"))
 _SITE = Path(sysconfig.get_path("purelib"))
 _HEADERS = [_SITE / "nvidia/cu13/include", _SITE / "triton/backends/nvidia/include"]
 _NVIDIAS = r"\b_*(?:cuda[A-Z]|cu[A-Z]|cublas|cusolver|nccl[A-Z])\w+"

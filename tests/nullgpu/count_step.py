@@ -14,11 +14,11 @@ import torch
 from counting import counted
 from torch._dynamo.utils import counters
 
-from slotstack.tools.trial import train_quietly, trial_job
+from slotstack.tools.bench.trial import train_quietly, trial_job
 from slotstack.trainer import memory
-from slotstack.trainer.job_file import load_job
+from slotstack.trainer.config.job_file import load_job
+from slotstack.trainer.distributed.ranks import Ranks
 from slotstack.trainer.loop import Trainer
-from slotstack.trainer.ranks import Ranks
 
 WARM_STEPS = 11  # DistributedDataParallel times its first ten, and waits for that
 
@@ -41,7 +41,7 @@ def count_between_batches(job):
 def finish(job, engine, step):
     """Tell a pass from the rest of the step, by counting a step with twice as many passes."""
     model, loss = engine.model, engine.step_loss
-    passes, rows = loss.split.passes(job.batch_rows), loss.split.micro_batch
+    passes, rows = loss.split.accumulation_steps(job.batch_rows), loss.split.micro_batch
     step |= {"micro_batch": rows, "graphs": counters["stats"]["unique_graphs"]}
     step["peak_bytes"] = torch.cuda.max_memory_allocated()
     batch = torch.zeros(2, 2 * job.batch_rows, job.data.context, dtype=torch.int32, device="cuda")
@@ -52,10 +52,10 @@ def finish(job, engine, step):
         step[f"{key}_once"] = 2 * step[key] - doubled[key]
     kept = memory.sequence_bytes(model, loss.dtype, job.data.context, job.train.recompute)
     step["estimated_bytes"] = memory.fixed_bytes(model, loss.dtype, job.train.compile) + rows * kept
-    by_rank = engine.ranks.gather(step)
-    if engine.ranks.is_lead:
+    by_rank = engine.ranks.all_gather(step)
+    if engine.ranks.is_rank0:
         print(json.dumps(by_rank), file=sys.__stdout__, flush=True)
-    engine.ranks.largest(0)
+    engine.ranks.all_reduce_max(0)
     os._exit(0)  # a save would only write gigabytes of zeros
 
 

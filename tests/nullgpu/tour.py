@@ -6,10 +6,10 @@ torchrun tour.py FOLDER [key=value ...]
 import sys
 import time
 
-from slotstack.trainer.assembly import train
-from slotstack.trainer.job_file import load_job
-from slotstack.trainer.ranks import Ranks
-from slotstack.trainer.spikes import SpikeWatch
+from slotstack.trainer.build import train
+from slotstack.trainer.config.job_file import load_job
+from slotstack.trainer.distributed.ranks import Ranks
+from slotstack.trainer.monitoring.spikes import SpikeDetector
 
 SET_UPS = {
     "ddp": ["engine.name=ddp"],
@@ -20,14 +20,14 @@ SET_UPS = {
 
 if __name__ == "__main__":
     # Every norm reads as zero here, so the threshold is put below that at one step.
-    is_spike = SpikeWatch.is_spike
+    is_spike = SpikeDetector.is_spike
 
     def with_a_spike(watch, step, gradient):
         watch._threshold = lambda: -1 if step == 3 else 1
         watch._history.append(0)
         return is_spike(watch, step, gradient)
 
-    SpikeWatch.is_spike = with_a_spike
+    SpikeDetector.is_spike = with_a_spike
     ranks = Ranks()
     for name, set_up in SET_UPS.items():
         for limit in ("run.stop_at_step=4", "run.stop_at_step=null"):

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ...model.trace import Trace
+from ..reporting.tables import Table
 from .subject import TEXT, Result, Subject
-from .tables import Table
 
 _RANDOM_DRAWS = 3
 
@@ -59,11 +59,13 @@ def additive(subject: Subject) -> Result:
         change = partial(Trace.with_weights, weights=subject.weights | altered)
         return {"rise": subject.sweep([change], label).rises[TEXT][0], "energy": moved / energy}
 
-    draws = [measured("random", partial(random_subspace, seed=n)) for n in range(_RANDOM_DRAWS)]
+    generator = [measured("random", partial(random_subspace, seed=n)) for n in range(_RANDOM_DRAWS)]
     return {
         "block_rank_1": measured("rank 1", block_rank_1),
-        "random_subspace": {key: statistics.fmean(d[key] for d in draws) for key in draws[0]}
-        | {"deviation": statistics.stdev(draw["rise"] for draw in draws)},
+        "random_subspace": {
+            key: statistics.fmean(d[key] for d in generator) for key in generator[0]
+        }
+        | {"deviation": statistics.stdev(draw["rise"] for draw in generator)},
         "smallest_singular_values": measured("truncated", smallest_singular_values),
         "blocks_permuted": measured("permuted", permuted),
     }

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from ...model import DeltaLM
+from ..reporting.tables import Table, head_name
 from .gate_sources import sources
 from .head_sweep import heads
 from .patching import patch
 from .subject import TEXT, Inapplicable, Result, Subject
-from .tables import Table, head_name
 
 # An effect counts if it is this share of its method's largest, and no smaller than the floor.
 _SHARE = 0.1

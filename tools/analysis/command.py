@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ...trainer.errors import JobError
+from ..reporting.tables import Table
 from . import additivity, agreement, gate_sources, head_sweep, linguistics, margins, patching
 from .subject import Inapplicable, Result, Subject
-from .tables import Table
 
 _TABLES = {
     "heads": head_sweep.tables,

@@ -5,10 +5,10 @@ from itertools import islice
 
 from torch import Tensor
 
-from ...model.readings import without
+from ...model.statistics import without
 from ...model.trace import Trace
+from ..reporting.tables import Table, layer_map
 from .subject import TEXT, Result, Subject
-from .tables import Table, layer_map
 
 
 def sources(subject: Subject) -> Result:

@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from ...model.readings import value_overlaps
+from ...model.statistics import value_overlaps
 from ...model.trace import Trace
+from ..reporting.tables import Table, by_head, layer_map
 from . import estimates
 from .subject import TEXT, Result, Subject
-from .tables import Table, by_head, layer_map
 
 
 def heads(subject: Subject) -> Result:

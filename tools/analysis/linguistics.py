@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from tqdm import tqdm
 
-from ...data.draws import Draws, Purpose
+from ...data.seeding import Purpose, SeededGenerator
 from ...model.base import Edit
 from ...trainer.errors import JobError
+from ..reporting.tables import Table, head_name, layer_map
 from .subject import Result, Subject
-from .tables import Table, head_name, layer_map
-from .treebank import Piece, Sentence, read_treebank
+from .treebank import Sentence, Word, read_treebank
 
 Scores = dict[str, float | None]
 
@@ -30,13 +30,13 @@ class _Words:
         documents = sorted({sentence.document for sentence in sentences})
         if len(documents) < _TEST_SHARE:
             raise JobError(f"the treebank has {len(documents)} documents; {_TEST_SHARE} are needed")
-        order = Draws(Purpose.TREEBANK_SPLIT).permutation(len(documents))
+        order = SeededGenerator(Purpose.TREEBANK_SPLIT).permutation(len(documents))
         held_out = {documents[n] for n in order[::_TEST_SHARE]}
         # Each word is encoded by itself, so that no token straddles two.
         texts = list({piece.text for sentence in sentences for piece in sentence.pieces})
         ids_of = dict(zip(texts, subject.tokenizer.encode(texts), strict=True))
         rows, ends, is_test = [], [], []
-        words: list[Piece] = []
+        words: list[Word] = []
         for sentence in sentences:
             ids, is_end = [subject.tokenizer.end_of_text], [False]
             for piece in sentence.pieces:
@@ -70,7 +70,7 @@ class _Words:
         model, edit = self._subject.model, self._subject.model.editing(edits)
         shape = len(model.layers) + 1, len(self.tags), model.config.width
         found, done = torch.empty(shape, device=self.tags.device), 0
-        passes = list(self._subject.passes(self._inputs, self._ends, self._lengths))
+        passes = list(self._subject.micro_batches(self._inputs, self._ends, self._lengths))
         for idx, ends, lengths in tqdm(passes, "linguistic", disable=None, leave=False):
             ends = ends[:, : lengths.max()]
             into = found[:, done : (done := done + int(ends.sum()))]

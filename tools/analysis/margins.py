@@ -3,12 +3,12 @@
 import torch
 from tqdm import trange
 
-from ...model import loss
-from ...model.jit import eager
+from ...model.fast import loss
+from ...model.fast.jit import eager
 from ...model.trace import Trace
+from ..reporting.tables import Table
 from . import estimates
 from .subject import Inapplicable, Result, Subject
-from .tables import Table
 
 _DRAWS = 8  # of the probes' places in the same text
 _QUANTILES = {"least": 0, "1%": 0.01, "10%": 0.1, "median": 0.5}
@@ -20,7 +20,7 @@ def margin(subject: Subject) -> Result:
     head, bias = subject.weights["head"].double(), subject.weights["head_bias"].double()
     parts = []
     for draw in trange(_DRAWS, desc="margin", disable=None, leave=False):
-        for idx, targets in subject.passes(*subject.probed(draw)):
+        for idx, targets in subject.micro_batches(*subject.probed(draw)):
             if (read := idx >= subject.tokenizer.text_vocab_size).any():
                 features = Trace(subject.model, subject.weights, idx, read).edited().double()
                 scores = loss.scores(features, head, bias, targets[read], eager)

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...data.draws import Draws, Purpose
 from ...data.probes import LAGS
+from ...data.seeding import Purpose, SeededGenerator
 from ...trainer.errors import JobError
 from .subject import Subject
 
@@ -32,11 +32,11 @@ def for_probe(subject: Subject, name: str) -> Pairs | None:
     at = min(LAGS[name] + _LEAD_IN, subject.context - 1)
     if name == "self" or at < max(1, LAGS[name]):
         return None
-    draws, text = Draws(Purpose.MINIMAL_PAIRS), subject.text.astype(np.int64)
+    generator, text = SeededGenerator(Purpose.MINIMAL_PAIRS), subject.text.astype(np.int64)
     tries = 8 * _PAIRS  # few windows suit `dup`
-    old = text[draws.below(len(text) - at, tries)[:, None] + np.arange(at + 1)]
+    old = text[generator.below(len(text) - at, tries)[:, None] + np.arange(at + 1)]
     old[:, at] = subject.probe_ids[name]
-    others = text[draws.below(len(text), tries)]
+    others = text[generator.below(len(text), tries)]
     places, is_sound = np.full(tries, 0 if name == "first" else at - LAGS[name]), True
     if name == "dup":
         asked = old[:, at - 1]

@@ -8,10 +8,10 @@ from tqdm import tqdm
 
 from ...model.trace import Trace
 from ...trainer.errors import JobError
+from ..reporting.tables import Table, by_head, head_name, layer_map
 from . import estimates
 from .pairs import Pairs, for_probe, from_prompts
 from .subject import Result, Subject
-from .tables import Table, by_head, head_name, layer_map
 
 Head = tuple[int, int]
 
@@ -66,7 +66,9 @@ def _trace(subject: Subject, idx: Tensor) -> Trace:
 
 
 def _predictions(subject: Subject, inputs: Tensor) -> Tensor:
-    features = [_trace(subject, idx).edited() for (idx,) in subject.passes(inputs.flatten(0, 1))]
+    features = [
+        _trace(subject, idx).edited() for (idx,) in subject.micro_batches(inputs.flatten(0, 1))
+    ]
     return subject.model.logits(subject.weights, torch.cat(features)).argmax(-1).view(2, -1)
 
 
@@ -78,12 +80,12 @@ def _patched(
     Both are (trials, pairs).
     """
     leads, said = [], []
-    passes = list(subject.passes(*pairs.inputs, pairs.answers.T))
+    passes = list(subject.micro_batches(*pairs.inputs, pairs.answers.T))
     with tqdm(desc=label, total=len(passes) * len(trials), disable=None, leave=False) as bar:
         for old, new, answers in passes:
-            trace, lender = _trace(subject, old), _trace(subject, new)
+            trace, source_run = _trace(subject, old), _trace(subject, new)
             for heads, direct in trials:
-                features = trace.edited([(*head, lender.head(*head)) for head in heads], direct)
+                features = trace.edited([(*head, source_run.head(*head)) for head in heads], direct)
                 logits = subject.model.logits(subject.weights, features)
                 leads.append(logits.gather(1, answers).double().diff()[:, 0])
                 said.append(logits.argmax(-1))

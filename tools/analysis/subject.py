@@ -9,22 +9,23 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ...data.draws import Draws, Purpose
+from ...data.order.windows import windows_of
 from ...data.probes import insert_probes
+from ...data.seeding import Purpose, SeededGenerator
 from ...data.tokenizer import Tokens
-from ...data.windows import windows_of
-from ...model import DeltaLM, loss
-from ...model.jit import eager
+from ...model import DeltaLM
+from ...model.fast import loss
+from ...model.fast.jit import eager
 from ...model.trace import Trace
 from ...trainer.errors import JobError
-from ..trained import Trained
+from ..runs.trained import Trained
 
 Result = dict[str, Any]
 Change = Callable[[Trace], Tensor]  # reruns a trace with something altered
 
 TEXT = "text"
 TOKENS = 32_768
-PASS_TOKENS = 4096
+MICRO_BATCH_TOKENS = 4096
 _PROBE_RATE = 0.02
 _TEXT_STRIDE = 8  # logits cost a quarter of a pass, so text is scored at every eighth position
 
@@ -87,13 +88,13 @@ class Subject:
     def probed(self, draw: int = 0) -> Tensor:
         """The text with probes put in: inputs and targets, (2, rows, context)."""
         windows, rate = windows_of(self.text, self.context), _PROBE_RATE * bool(self.probe_ids)
-        draws = Draws(Purpose.ANALYSIS, draw)
-        batch = insert_probes(windows, rate, self.tokenizer.text_vocab_size, draws)
+        generator = SeededGenerator(Purpose.ANALYSIS, draw)
+        batch = insert_probes(windows, rate, self.tokenizer.text_vocab_size, generator)
         return torch.from_numpy(np.stack(batch)).long().to(self.device)
 
-    def passes(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    def micro_batches(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
         """(rows, length) tensors, as many rows at a time as are run at once."""
-        rows = max(1, PASS_TOKENS // tensors[0].shape[1])
+        rows = max(1, MICRO_BATCH_TOKENS // tensors[0].shape[1])
         return zip(*(each.split(rows) for each in tensors), strict=True)
 
     @cached_property
@@ -106,7 +107,7 @@ class Subject:
 
     def sweep(self, changes: Sequence[Change], label: str) -> "Effects":
         (inputs, _, read), weights = self._sample, self.weights
-        passes, parts = list(self.passes(*self._sample)), []
+        passes, parts = list(self.micro_batches(*self._sample)), []
         with tqdm(desc=label, total=len(passes) * len(changes), disable=None, leave=False) as bar:
             for idx, targets, scored in passes:
                 trace, losses = Trace(self.model, weights, idx, scored), []

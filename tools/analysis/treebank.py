@@ -14,7 +14,7 @@ _SENTENCES_A_DOCUMENT = 20  # where the file marks none
 
 
 @dataclass(frozen=True)
-class Piece:
+class Word:
     """A word, with any space before it. One that stands for several words has no tag."""
 
     text: str
@@ -25,7 +25,7 @@ class Piece:
 @dataclass(frozen=True)
 class Sentence:
     document: int
-    pieces: list[Piece]
+    pieces: list[Word]
 
 
 def read_treebank(url: str) -> list[Sentence]:
@@ -53,7 +53,7 @@ def read_treebank(url: str) -> list[Sentence]:
     return [Sentence(n // _SENTENCES_A_DOCUMENT, each.pieces) for n, each in enumerate(sentences)]
 
 
-def _pieces(tokens: Any) -> Iterator[Piece]:
+def _pieces(tokens: Any) -> Iterator[Word]:
     # Empty nodes have ids such as 8.1, and multiword tokens such as 3-4.
     words = {token["id"]: token for token in tokens if isinstance(token["id"], int)}
     spans = {t["id"][0]: t for t in tokens if isinstance(t["id"], tuple) and t["id"][1] == "-"}
@@ -69,10 +69,10 @@ def _pieces(tokens: Any) -> Iterator[Piece]:
         parts = [words[number] for number in range(at, min(last, len(words)) + 1)]
         if "".join(part["form"] for part in parts) == token["form"]:
             for part in parts:
-                yield Piece(_text(space, part), part["upos"], depths[part["id"]])
+                yield Word(_text(space, part), part["upos"], depths[part["id"]])
                 space = ""
         else:  # as French "du" for "de le"
-            yield Piece(_text(space, token))
+            yield Word(_text(space, token))
         at, space = last + 1, "" if (token.get("misc") or {}).get("SpaceAfter") == "No" else " "
 
 

@@ -1,0 +1,92 @@
+"""The format of token shards: a source's files and pieces, tokenized and otherwise as they were.
+
+Nothing is shuffled or held out yet, so one set serves every seed, context and validation size.
+A shard is a parquet file with one row, in a row group of its own, for each piece.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import IO, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import BaseModel
+
+from ..errors import DataError
+from ..settings import DataSettings
+from ..sources.files import SourceFile
+from ..tokenizer import Tokenizer, Tokens
+from . import parquet
+
+FORMAT = 1
+INDEX_FILE = "slotstack-shards.json"
+_SCHEMA = pa.schema({"tokens": pa.binary(), "lengths": pa.binary()})
+_LENGTH = np.dtype("<u4")
+
+
+class Index(BaseModel, frozen=True):
+    format: int = FORMAT
+    source: dict[str, Any]  # the record of the text, so a run can move from text to shards
+    column: str
+    text_documents: str
+    tokenizer: str
+    tokenizer_fingerprint: str
+
+    def shard_names(self) -> list[str]:
+        return [f"{number:08}.tokens" for number in range(len(self.source["files"]))]
+
+    def check_fits(self, settings: DataSettings, tokenizer: Tokenizer) -> None:
+        if self.tokenizer_fingerprint != tokenizer.fingerprint:
+            raise DataError(
+                f"the shards were made with tokenizer {self.tokenizer}, "
+                f"and data.tokenizer {settings.tokenizer} differs from it"
+            )
+        for key in ("column", "text_documents"):
+            if getattr(self, key) != getattr(settings, key):
+                raise DataError(f"the shards were made with data.{key}={getattr(self, key)}")
+
+
+def find_index(files: list[SourceFile]) -> Index | None:
+    """The index, if these files are a whole set of shards; None if they are other data."""
+    by_name = {file.name: file for file in files}
+    if INDEX_FILE not in by_name:
+        if shard := next((file for file in files if file.format == "shard"), None):
+            raise DataError(
+                f"{shard.path} is a token shard; let data.source be either the whole folder "
+                "that `slotstack tokenize` wrote, or files without shards among them"
+            )
+        return None
+    file = by_name.pop(INDEX_FILE)
+    index = Index.model_validate_json(file.fs.cat_file(file.path))
+    if index.format != FORMAT:
+        raise DataError(f"{file.path} has format {index.format}; upgrade slotstack to read it")
+    if missing := [name for name in index.shard_names() if name not in by_name]:
+        raise DataError(f"shard {missing[0]} is missing; run `slotstack tokenize` again to finish")
+    if strangers := sorted(by_name.keys() - set(index.shard_names())):
+        raise DataError(f"{strangers[0]} lies among the token shards and is not one of them")
+    return index
+
+
+def write(out: IO[bytes], pieces: Iterable[list[Tokens]]) -> None:
+    with parquet.writer(out, _SCHEMA, "none") as writer:
+        for documents in pieces:
+            lengths = np.array([len(document) for document in documents], _LENGTH)
+            tokens = b"".join(document.tobytes() for document in documents)
+            writer.write_table(pa.table([[tokens], [lengths.tobytes()]], schema=_SCHEMA))
+
+
+def parts(
+    file: SourceFile, settings: DataSettings, tokenizer: Tokenizer
+) -> Iterator[tuple[int, Callable[[], list[Tokens]]]]:
+    footer = pq.read_metadata(file.open(settings.outage_minutes))
+
+    def documents(piece: int) -> list[Tokens]:
+        shard = parquet.reader(file.open(settings.outage_minutes), footer)
+        row = shard.read_row_group(piece, use_threads=False)
+        tokens = np.frombuffer(row["tokens"][0].as_buffer(), tokenizer.dtype)
+        ends = np.frombuffer(row["lengths"][0].as_buffer(), _LENGTH).cumsum().tolist()
+        return [tokens[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+    for piece in range(footer.num_row_groups):
+        yield footer.row_group(piece).total_byte_size, partial(documents, piece)

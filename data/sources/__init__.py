@@ -1,0 +1,1 @@
+"""These modules turn `data.source` into a list of files."""

@@ -1,0 +1,1 @@
+"""Each file here defines one architecture as ordinary torch modules."""

@@ -1,0 +1,27 @@
+"""The settings that every architecture has."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    width: int = 1280
+    layers: int = 10
+    head_dim: int = 128
+    kind: str = ""  # each architecture narrows it to its own name
+
+    def __post_init__(self) -> None:
+        self._require_positive("width", "layers", "head_dim")
+        if self.width % self.head_dim:
+            raise ValueError(f"width {self.width} is not a multiple of head_dim {self.head_dim}")
+        if self.head_dim % 2:
+            raise ValueError(f"head_dim {self.head_dim} must be even, as positions come in pairs")
+
+    def _require_positive(self, *names: str) -> None:
+        for name in names:
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ValueError(f"{name} must be at least 1, not {value}")
+
+    @property
+    def heads(self) -> int:
+        return self.width // self.head_dim

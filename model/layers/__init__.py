@@ -1,0 +1,1 @@
+"""Architectures are built from these pieces."""

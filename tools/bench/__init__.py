@@ -1,0 +1,1 @@
+"""`slotstack bench` and `slotstack check` try jobs on this machine's devices."""

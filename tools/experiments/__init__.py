@@ -1,0 +1,1 @@
+"""`slotstack compare` and `slotstack study` say which of several jobs is better."""

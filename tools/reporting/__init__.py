@@ -1,0 +1,1 @@
+"""These modules present results as tables, charts and web pages."""

@@ -1,0 +1,1 @@
+"""These commands each work on one run."""

@@ -1,0 +1,117 @@
+"""`slotstack branch`: a new run that begins at another's checkpoint."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from ...checkpoints.store import Checkpoint
+from ...data.order.stream import Cursor
+from ...data.sources.listing import SourceRecord, find_source
+from ...trainer.config.changes import differences, stored_job
+from ...trainer.config.job import Job
+from ...trainer.config.job_file import job_from, parse_overrides
+from ...trainer.errors import JobError, storage_errors
+from ...trainer.monitoring.metrics import MetricsLog, read_rows
+from ...trainer.run.folder import RunFolder
+from ...trainer.run.status import Status, write_status
+
+_FIXED = ("model.", "data.tokenizer", "data.end_of_text", "optimizer.name")
+_REORDERING = {"run.seed", "data.column", "data.text_documents"}
+
+
+def branch(
+    run: str,
+    to: str,
+    step: int | None,
+    decay: int | None,
+    skip: Sequence[int],
+    overrides: Sequence[str],
+) -> list[str]:
+    """Make the new run's folder, and return what there is to say about it."""
+    asked = parse_overrides(overrides)
+    if "run.dir" in asked or (decay and asked.keys() & {"train.steps", "schedule.decay_steps"}):
+        raise JobError("--to sets run.dir, and --decay sets train.steps and schedule.decay_steps")
+    with storage_errors(run):
+        parent = RunFolder(run)
+        if skip and step is None:
+            step = max(
+                (each for each in parent.checkpoints.steps() if each < min(skip)), default=None
+            )
+        checkpoint = parent.checkpoints.chosen(step)
+        if skip and checkpoint.manifest.step >= min(skip):
+            raise JobError(f"to skip step {min(skip)}, a branch needs a checkpoint from before it")
+        old = stored_job(checkpoint.manifest)
+        last_stable = old.lr_schedule.last_stable_step
+        is_rescheduled = decay or asked.keys() & {"train.steps", "schedule.decay_steps"}
+        if is_rescheduled and step is None and checkpoint.manifest.step > last_stable:
+            checkpoint = parent.checkpoints.chosen(last_stable)
+            old = stored_job(checkpoint.manifest)
+        manifest = checkpoint.manifest
+        tokenizer, record = parent.tokenizer(manifest), parent.source_record()
+        rows = [row for row in read_rows(parent) if row["step"] <= manifest.step]
+        notes = parent.notes()
+
+    if skip:
+        asked["train.skip_steps"] = sorted({*old.train.skip_steps, *skip})
+    job = _branched_job(old, manifest.step, decay, asked | {"run.dir": to})
+    changes = differences(old, job)
+    if fixed := [text for key, text in changes.items() if key.startswith(_FIXED)]:
+        raise JobError(f"a checkpoint cannot be carried over these changes: {', '.join(fixed)}")
+    record, is_other_source = _source_of(job, changes, record)
+    for key in ("data.validation_tokens", "data.validation_source"):
+        if key in changes and not is_other_source:
+            raise JobError(f"{key} cannot change: it decides what was trained on")
+    starts_over = is_other_source or bool(changes.keys() & _REORDERING)
+    manifest = replace(
+        manifest,
+        job=job.model_dump(),
+        cursor=asdict(Cursor()) if starts_over else manifest.cursor,
+        source_fingerprint=record.fingerprint if record else manifest.source_fingerprint,
+        permanent=job.is_milestone(manifest.step),
+    )
+
+    notes.pop("wandb_id", None)
+    notes["branched_from"] = {"run": old.run.dir, "step": manifest.step}
+    with storage_errors(to):
+        child = RunFolder(to)
+        if child.names():
+            raise JobError(f"{to} is not empty; a branch needs a folder of its own")
+        # First, so that a branch that was cut short is refused and not trained from step 0.
+        at = manifest.step
+        write_status(child, Status("stopped", at, job.train.steps, "branched", last_checkpoint=at))
+        child.describe(job, record, tokenizer, notes)
+        MetricsLog(child, rows)
+        child.checkpoints.write(Checkpoint(manifest, checkpoint.tensors))
+    return [
+        f"branched {run} at step {manifest.step}: {', '.join(changes.values())}",
+        *(["the data starts from the beginning of its new order"] if starts_over else []),
+        f"train it with: slotstack train {to}",
+    ]
+
+
+def _branched_job(old: Job, step: int, decay: int | None, asked: dict[str, Any]) -> Job:
+    settings = old.flat() | {"run.stop_at_step": None}
+    if decay:
+        settings |= {"train.steps": step + decay, "schedule.decay_steps": decay}
+    elif "train.steps" in asked:
+        settings["schedule.decay_steps"] = None
+    job = job_from(settings | asked)
+    if job.train.steps <= step:
+        raise JobError(
+            f"the branch would end at step {job.train.steps} and begin at {step}; "
+            "raise train.steps, or choose an earlier --step"
+        )
+    if job.schedule.decay_steps is None:  # the usual share, or what is left if that is less
+        decay_steps = min(job.lr_schedule.decay_steps, job.train.steps - step)
+        job = job.changed("schedule", decay_steps=decay_steps)
+    return job
+
+
+def _source_of(
+    job: Job, changes: dict[str, str], old: SourceRecord | None
+) -> tuple[SourceRecord | None, bool]:
+    """The branch's record, and whether its content differs from the parent's."""
+    if "data.source" not in changes:
+        return old, False
+    new = find_source(job.data.source).record
+    return new, old is None or bool(new.changes_since(old))

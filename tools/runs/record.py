@@ -1,0 +1,45 @@
+"""What a run has written about itself, read without touching a checkpoint."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from ...trainer.config.job import Job
+from ...trainer.config.job_file import load_job
+from ...trainer.errors import storage_errors
+from ...trainer.monitoring.dumps import VALIDATION_FILE
+from ...trainer.monitoring.metrics import Row, read_rows
+from ...trainer.run.folder import RunFolder
+from ...trainer.run.status import Status, current_status
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str  # as the user gave it
+    folder: RunFolder
+    status: Status
+    job: Job
+    notes: dict[str, Any]
+    validation: dict[str, Any] | None  # the latest one's loss by document
+    rows: list[Row]
+
+    @classmethod
+    def of(cls, run: str) -> "Record":
+        with storage_errors(run):
+            folder = RunFolder(run)
+            return cls(
+                run.rstrip("/"),
+                folder,
+                current_status(folder),
+                load_job(run),
+                folder.notes(),
+                json.loads(folder.read(VALIDATION_FILE) or "null"),
+                read_rows(folder),
+            )
+
+    def series(self, key: str, against: str = "step") -> tuple[list[float], list[float]]:
+        rows = [row for row in self.rows if row.get(key) is not None]
+        return [row[against] for row in rows], [row[key] for row in rows]
+
+    def spike_steps(self) -> list[int]:
+        return [row["step"] for row in self.rows if row.get("spike")]

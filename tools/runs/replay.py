@@ -1,0 +1,138 @@
+"""`slotstack replay`: one step's gradient again, taken apart by sequence and by parameter."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import trange
+
+from ...data.order.stream import TrainingBatch
+from ...trainer.build import engine_at
+from ...trainer.config.job_file import load_job
+from ...trainer.distributed.engine import Engine
+from ...trainer.distributed.ranks import Ranks
+from ...trainer.errors import JobError, storage_errors
+from ...trainer.loop import spread_batch
+from ...trainer.monitoring.diagnostics import gradient_norms
+from ...trainer.monitoring.metrics import finite, read_rows
+from ...trainer.monitoring.spikes import worst_sequences
+from ...trainer.run.folder import RunFolder
+from ...trainer.run.start import Start, fresh_start, start_from, start_reading
+from ...trainer.step import Split, StepLoss
+
+_SHOWN = 5
+
+
+def replay(request: dict[str, Any], ranks: Ranks) -> Iterator[dict[str, Any]]:
+    """On every rank; the lead yields the result. Nothing in the run is written to."""
+    step = request["step"]
+    start, recorded = ranks.on_lead(lambda: _start_before(**request), is_reading=True) or (
+        None,
+        None,
+    )
+    reader = start_reading(start) if start else None
+    job, first = ranks.ask(start, lambda at: (at.job, at.step + 1))
+    ranks.watchdog.minutes = job.run.hang_minutes
+    survey = ranks.ask(reader, lambda it: it.held_out()[1], is_reading=True)
+    engine = engine_at(start, survey, ranks)
+
+    def next_batch() -> tuple[TrainingBatch | None, Tensor]:
+        delivery = ranks.on_lead(lambda: reader.next_batch() if reader else None, is_reading=True)
+        return delivery, spread_batch(delivery, job, ranks)
+
+    for earlier in trange(
+        first, step, desc="catching up", disable=None if ranks.is_rank0 else True
+    ):
+        _, batch = next_batch()
+        if earlier not in job.train.skip_steps:
+            engine.update(engine.backward(batch), job.lr_schedule.lr(earlier))
+    delivery, batch = next_batch()
+    gradient = engine.backward(batch)
+    norms = gradient_norms(engine)
+    losses, lengths, shares = _by_sequence(engine, batch, gradient.norm)
+    if not (start and reader and delivery and recorded):
+        return
+    reader.close()
+    sequences = worst_sequences(
+        shares if gradient.is_finite else lengths, delivery, start.tokenizer, _SHOWN
+    )
+    for each in sequences:
+        row = each["row"]
+        each |= {"loss": losses[row], "gradient_norm": lengths[row], "share": shares[row]}
+    yield finite(
+        {
+            "step": step,
+            "from_step": first - 1,
+            "loss": gradient.loss,
+            "grad_norm": gradient.norm,
+            "recorded_grad_norm": recorded.get("grad_norm"),
+            "is_the_recorded_batch": delivery.batch_hash == recorded["batch_hash"],
+            **norms,
+            "sequence_shares": shares,
+            "sequences": sequences,
+        }
+    )
+
+
+def _start_before(run: str, step: int, overrides: list[str]) -> tuple[Start, dict[str, Any]]:
+    # Under the ddp engine every rank has the whole gradient to compare its sequences' with.
+    job = load_job(run, overrides).changed("engine", name="ddp")
+    with storage_errors(run):
+        folder = RunFolder(run)
+        rows = {row["step"]: row for row in read_rows(folder)}
+        if step not in rows:
+            raise JobError(f"{run} has recorded steps up to {max(rows, default=0)}, and not {step}")
+        if earlier := [saved for saved in folder.checkpoints.steps() if saved < step]:
+            start = start_from(job, folder, folder.checkpoints.chosen(earlier[-1]))
+        elif origin := folder.notes().get("branched_from"):
+            raise JobError(f"{run} has no checkpoint before step {step}; try {origin['run']}")
+        else:
+            start = fresh_start(job, folder, folder.source_record())
+    return start, rows[step]
+
+
+def _by_sequence(engine: Engine, batch: Tensor, norm: float) -> list[list[float]]:
+    """Each row's loss, the length of its part of the gradient, and its share of the whole.
+
+    A share is the part's projection on the whole gradient, so the shares add up to 1.
+    """
+    step, ranks, rows = engine.step_loss, engine.ranks, batch.shape[1]
+    one_row = StepLoss(step.model, Split(0, 1, 1), step.dtype, step.jit)
+    parameters = list(step.model.parameters())
+    figures = torch.zeros(3, rows, dtype=torch.float64)
+    for row in range(ranks.rank, rows, ranks.world_size):
+        ranks.watchdog.feed()
+        loss = one_row(*batch[:, row : row + 1])
+        parts = torch.autograd.grad(loss / rows, parameters)
+        wholes = map(engine.gradient_of, parameters)
+        along = sum((part * whole).sum() for part, whole in zip(parts, wholes, strict=True))
+        length = torch.nn.utils.get_total_norm(parts)
+        figures[:, row] = torch.tensor([loss.item(), length.item(), float(along / norm / norm)])
+    return [ranks.all_reduce(each) for each in figures.tolist()]
+
+
+def describe(result: dict[str, Any]) -> str:
+    def number(value: float | None, spec: str = ".4g") -> str:
+        return "not finite" if value is None else format(value, spec)
+
+    norms = result["gradient_norms"]
+    largest = sorted(norms, key=lambda name: (norms[name] is not None, -(norms[name] or 0)))
+    lines = [
+        f"step {result['step']}, rebuilt from step {result['from_step']}: gradient norm "
+        f"{number(result['grad_norm'])} (recorded: {number(result['recorded_grad_norm'])})",
+        *([] if result["is_the_recorded_batch"] else ["this is NOT the batch that was recorded"]),
+        "\nlargest gradients:",
+        *(f"  {name:<24}{number(norms[name])}" for name in largest[:_SHOWN]),
+        "\nsequences, by their share of the gradient:",
+    ]
+    for each in result["sequences"]:
+        origins = "; ".join(
+            "{file} piece {piece} #{document}".format(**d) for d in each["documents"]
+        )
+        lines += [
+            f"  row {each['row']}: share {number(each['share'], '.1%')}, "
+            f"loss {number(each['loss'])}, from {origins!r}",
+            f"    {each['text'][:200]!r}",  # repr keeps a corpus's escape codes off the terminal
+        ]
+    return "\n".join(lines)

@@ -1,0 +1,147 @@
+"""A trained model with its tokenizer, from a run or from an export: `eval` and `generate`."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from itertools import islice, pairwise, takewhile
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from tqdm import tqdm
+
+from ...checkpoints.store import WEIGHTS_FILE
+from ...data.errors import DataError
+from ...data.order.corpus import Corpus
+from ...data.order.held_out import leading_documents
+from ...data.order.windows import joined
+from ...data.settings import DataSettings
+from ...data.sources.listing import SourceRecord, find_source
+from ...data.tokenizer import BUILT_IN, Tokenizer, Tokens, load_tokenizer
+from ...model import LanguageModel, loading
+from ...model.fast.jit import eager
+from ...model.fast.loss import IGNORED, chunk_tokens
+from ...model.generation import generate
+from ...trainer.config.changes import stored_job
+from ...trainer.distributed import hardware
+from ...trainer.errors import JobError, storage_errors
+from ...trainer.run.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: LanguageModel
+    tokenizer: Tokenizer
+    context: int
+    step: int
+    data: DataSettings | None = None  # an export does not know what it was trained on
+    source: SourceRecord | None = None
+    has_probes: bool = True  # whether it was trained with them
+
+    @classmethod
+    def open(cls, name: str, step: int | None = None) -> "Trained":
+        """A run, one of its checkpoints' folders, or an export."""
+        device = hardware.default_device()
+        if inside := re.fullmatch(r"(?:(.*)/)?checkpoints/step_(\d+)/?", name):
+            if step not in (None, int(inside[2])):
+                raise JobError(f"{name} is not the checkpoint of step {step}")
+            name, step = inside[1] or ".", int(inside[2])
+        if not Path(name, loading.CONFIG_FILE).expanduser().is_file():
+            with storage_errors(name):
+                folder = RunFolder(name)
+                checkpoint = folder.checkpoints.chosen(step, files=(WEIGHTS_FILE,))
+                manifest, data = checkpoint.manifest, stored_job(checkpoint.manifest).data
+                model, kept = checkpoint.model().to(device), folder.tokenizer(manifest)
+                return cls(
+                    model,
+                    kept,
+                    data.context,
+                    manifest.step,
+                    data,
+                    folder.source_record(),
+                    data.probe_rate > 0,
+                )
+        try:
+            config = loading.read_config(name)
+        except ValueError as error:
+            raise JobError(str(error)) from error
+        if step not in (None, config["step"]):
+            raise JobError(f"{name} is an export of step {config['step']} alone")
+        if (which := config["tokenizer"]) in BUILT_IN:
+            tokenizer: Tokenizer = BUILT_IN[which]()
+        else:
+            tokenizer = load_tokenizer(DataSettings("-", tokenizer=str(Path(name, which))))
+        tokenizer.end_of_text = config["end_of_text"]
+        model, has_probes = loading.load(name, device), bool(config["probes"])
+        return cls(model, tokenizer, config["context"], config["step"], has_probes=has_probes)
+
+    def evaluate(
+        self,
+        source: str | None = None,
+        column: str | None = None,
+        limit: int | None = None,
+        context: int | None = None,
+    ) -> dict[str, Any]:
+        tokens, device = self.tokens(source, column, limit), self.model.embedding.device
+        batch = self.batch(tokens, context)
+        context = batch.shape[-1]
+        is_bf16 = device.type == "cuda" and hardware.has_fast_bf16(device)
+        weights = self.model.weights(torch.bfloat16 if is_bf16 else torch.float32)
+        nats = torch.zeros(context, dtype=torch.float64, device=device)  # by position
+        passes = batch.split(max(1, chunk_tokens(device) // context), dim=1)
+        for inputs, targets in tqdm(passes, disable=None, leave=False):
+            nats += self.model.scores(weights, inputs, targets, eager)[0].double().sum(0)
+        counts, total = (batch[1] != IGNORED).sum(0), nats.sum().item()
+        count, size = len(tokens) - 1, self.tokenizer.byte_count(tokens[1:])
+        edges = [0, *takewhile(context.__gt__, (4**power for power in range(3, 32))), context]
+        return {
+            "step": self.step,
+            "tokens": count,
+            "bytes": size,
+            "loss": total / count,
+            "perplexity": math.exp(min(700, total / count)),
+            "bits_per_byte": total / math.log(2) / size,
+            "loss_by_position": {
+                f"{start}-{end - 1}": (nats[start:end].sum() / counts[start:end].sum()).item()
+                for start, end in pairwise(edges)
+            },
+        }
+
+    def batch(self, tokens: Tokens, context: int | None = None) -> Tensor:
+        """Inputs and targets, (2, rows, context), with the last row filled up unscored."""
+        context = min(context or self.context, len(tokens) - 1)
+        ids = torch.from_numpy(tokens.astype(int)).to(self.model.embedding.device)
+        filling = 0, -(len(ids) - 1) % context
+        rows = [F.pad(ids[:-1], filling), F.pad(ids[1:], filling, value=IGNORED)]
+        return torch.stack(rows).view(2, -1, context)
+
+    def tokens(
+        self, source: str | None = None, column: str | None = None, limit: int | None = None
+    ) -> Tokens:
+        """The start of a source's fixed order, which for the run's own is its validation set."""
+        if source is None:
+            if (settings := self.data) is None:
+                raise JobError("an export has no validation set; name a text with --source")
+            known = None if settings.validation_source else self.source
+            found = find_source(settings.validation_source or settings.source, known)
+            if known and (changes := found.record.changes_since(known)):
+                raise DataError(f"{settings.source} is not as it was in training: {changes[0]}")
+            held_out = settings.validation_tokens // self.context * self.context
+            limit = min(limit or held_out, held_out)
+        else:
+            settings, found = DataSettings(source), find_source(source)
+            settings = replace(settings, column=column or settings.column)
+            limit = limit or settings.validation_tokens
+        documents = leading_documents(Corpus(found, settings, self.tokenizer), limit + 1)
+        if not documents:
+            raise DataError(f"{settings.source} holds no text")
+        return joined(documents, self.tokenizer.end_of_text)[: limit + 1]
+
+    def continuation(self, prompt: str, tokens: int, **sampling: Any) -> str:
+        """Up to so many tokens, or to the end of the document."""
+        end, choices = self.tokenizer.end_of_text, self.tokenizer.text_vocab_size
+        start = [end, *self.tokenizer.encode([prompt])[0].tolist()]
+        sampled = generate(self.model, start, self.context, choices, **sampling)
+        return self.tokenizer.decode([*start[1:], *takewhile(end.__ne__, islice(sampled, tokens))])

@@ -1,0 +1,1 @@
+"""These modules define a job and read it from YAML."""

@@ -1,0 +1,64 @@
+"""Whether a job is the continuation of a checkpoint."""
+
+from ...checkpoints.manifest import Manifest
+from ..errors import JobError
+from .job import Job
+
+# These change a run's results by rounding at most. The source and the tokenizer are judged by
+# their content instead.
+_FREE = (
+    "run.dir",
+    "run.stop_at_step",
+    "run.time_limit_minutes",
+    "run.hang_minutes",
+    "data.source",
+    "data.tokenizer",
+    "data.end_of_text",
+    "data.passes",
+    "data.outage_minutes",
+    "train.micro_batch",
+    "train.precision",
+    "train.compile",
+    "train.recompute",
+    "engine.",
+    "validation.",
+    "diagnostics.",
+    "checkpoint.",
+    "wandb.",
+)
+_LENGTH = ("train.steps", "schedule.decay_steps")
+
+
+def stored_job(manifest: Manifest) -> Job:
+    return Job.model_validate(manifest.job)
+
+
+def differences(old: Job, new: Job) -> dict[str, str]:
+    before, after = old.flat(), new.flat()
+    return {
+        key: f"{key} {before.get(key)} -> {after.get(key)}"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    }
+
+
+def continuation(job: Job, manifest: Manifest) -> tuple[Job, list[str]]:
+    """The job, resolved, and how it differs from the checkpoint's in ways that do no harm."""
+    old = stored_job(manifest)
+    # The lengths that were worked out from train.steps stand, as far as they can.
+    if job.schedule.warmup_steps is None:
+        job = job.changed("schedule", warmup_steps=old.schedule.warmup_steps)
+    if job.schedule.decay_steps is None and job.train.steps == old.train.steps:
+        job = job.changed("schedule", decay_steps=old.schedule.decay_steps)
+    job = job.resolved()
+    last_stable = min(old.lr_schedule.last_stable_step, job.lr_schedule.last_stable_step)
+    allowed = _FREE + (_LENGTH if manifest.step <= last_stable else ())
+    changes = differences(old, job)
+    if refused := [text for key, text in changes.items() if not key.startswith(allowed)]:
+        raise JobError(
+            f"{job.run.dir} holds a run at step {manifest.step}, and these changes would alter "
+            f"its mathematics: {', '.join(refused)}. To go on from a checkpoint with them, use "
+            f"`slotstack branch {job.run.dir} --to NEW_DIR key=value ...`; to start over, "
+            "set another run.dir"
+        )
+    return job, list(changes.values())

@@ -1,0 +1,202 @@
+"""A job: every setting, typed and frozen. The defaults are the 236M recipe's."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from ...data.settings import DataSettings, Name
+from ...model import DeltaConfig, ModelConfig
+from ..optim.schedule import Decay, Schedule
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+_MOST_MIXED_TOKENS = 2**28
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    dir: Name
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    stop_at_step: PositiveInt | None = None
+    time_limit_minutes: PositiveFloat | None = None  # of this launch
+    hang_minutes: PositiveFloat = 20
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    steps: PositiveInt = 38_146
+    batch_tokens: PositiveInt = 262_144
+    micro_batch: PositiveInt | Literal["auto"] = "auto"  # the most sequences in one pass
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    compile: bool = True
+    recompute: bool = False  # activations, in the backward pass
+    clip: PositiveFloat = 1.0
+    skip_steps: tuple[PositiveInt, ...] = ()  # their batches are passed over
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    name: Literal["adamw", "muon"] = "adamw"
+    lr: PositiveFloat = 4e-4
+    beta1: Beta = 0.9
+    beta2: Beta = 0.95
+    weight_decay: NonNegativeFloat = 0.1
+    momentum: Beta = 0.95  # Muon's
+    muon_lr_scale: PositiveFloat = 1  # Muon's rate over `lr`
+
+
+@dataclass(frozen=True)
+class ScheduleSettings:
+    warmup_steps: NonNegativeInt | None = None  # None: 2% of train.steps
+    decay_steps: NonNegativeInt | None = None  # None: 20%, or all after warm-up for a cosine
+    decay: Decay = "sqrt"
+    floor: Annotated[float, Field(ge=0, le=1)] = 0
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    name: Literal["ddp", "deepspeed"] = "ddp"
+    zero_stage: Annotated[int, Field(ge=1, le=2)] = 1
+    # The type in which ranks exchange gradients and updates. `auto` is that of train.precision.
+    wire: Literal["auto", "fp32", "bf16"] = "auto"
+
+
+@dataclass(frozen=True)
+class ValidationSettings:
+    every_steps: PositiveInt = 1000
+
+
+@dataclass(frozen=True)
+class DiagnosticsSettings:
+    every_steps: NonNegativeInt = 1000  # 0: never
+    sequences: PositiveInt = 8
+    spike_dumps: NonNegativeInt = 20  # the largest spikes are the ones kept
+
+
+@dataclass(frozen=True)
+class CheckpointSettings:
+    every_steps: PositiveInt = 1000
+    every_minutes: PositiveFloat = 10
+    keep: PositiveInt = 3
+    milestone_steps: PositiveInt | None = 10_000
+    outage_minutes: PositiveFloat = 10
+
+
+@dataclass(frozen=True)
+class WandbSettings:
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    project: Name = "slotstack"
+    entity: Name | None = None
+    group: Name | None = None
+
+
+class Job(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    run: RunSettings
+    model: ModelConfig = Field(DeltaConfig(), discriminator="kind")
+    data: DataSettings
+    train: TrainSettings = TrainSettings()
+    optimizer: OptimizerSettings = OptimizerSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
+    engine: EngineSettings = EngineSettings()
+    validation: ValidationSettings = ValidationSettings()
+    diagnostics: DiagnosticsSettings = DiagnosticsSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    wandb: WandbSettings = WandbSettings()
+
+    @field_validator("run", "data", mode="before")
+    @classmethod
+    def _keep_secrets_out(cls, section: Any) -> Any:
+        # A job is copied into checkpoints, logs and wandb.
+        for key, value in section.items() if isinstance(section, dict) else ():
+            if re.search(r"://[^/]*:[^/]*@|https?://.*\?", str(value), re.IGNORECASE):
+                raise ValueError(
+                    f"{key} is a URL with a password or a query, which could be a secret; "
+                    "give credentials through the environment"
+                )
+        return section
+
+    @model_validator(mode="after")
+    def _check_together(self) -> "Job":
+        if self.train.batch_tokens % self.data.context:
+            raise ValueError(
+                f"train.batch_tokens {self.train.batch_tokens} is not a multiple of "
+                f"data.context {self.data.context}"
+            )
+        if self.data.mix_steps > max(1, _MOST_MIXED_TOKENS // self.train.batch_tokens):
+            raise ValueError(f"data.mix_steps may span {_MOST_MIXED_TOKENS:,} tokens at most")
+        if self.optimizer.name == "muon" and self.engine.name == "deepspeed":
+            raise ValueError(
+                "optimizer.name muon needs whole matrices, which DeepSpeed's ZeRO cuts up; "
+                "set engine.name=ddp, where the ranks share Muon's work"
+            )
+        plan = self.lr_schedule
+        if plan.warmup_steps + plan.decay_steps > plan.steps:
+            raise ValueError(
+                f"{plan.warmup_steps} steps of warm-up and {plan.decay_steps} of decay "
+                f"do not fit in train.steps {plan.steps}"
+            )
+        return self
+
+    @property
+    def name(self) -> str:
+        return self.run.dir.rstrip("/").rpartition("/")[2]
+
+    @property
+    def batch_rows(self) -> int:
+        return self.train.batch_tokens // self.data.context
+
+    @property
+    def lr_schedule(self) -> Schedule:
+        steps, asked = self.train.steps, self.schedule
+        warmup = steps // 50 if asked.warmup_steps is None else asked.warmup_steps
+        usual_decay = max(0, steps - warmup) if asked.decay == "cosine" else steps // 5
+        decay = usual_decay if asked.decay_steps is None else asked.decay_steps
+        return Schedule(self.optimizer.lr, steps, warmup, decay, asked.decay, asked.floor)
+
+    def is_milestone(self, step: int) -> bool:
+        """Whether this step is saved and kept for good. The last before decay always is."""
+        every = self.checkpoint.milestone_steps
+        return step == self.lr_schedule.last_stable_step or bool(every and step % every == 0)
+
+    def saves_at(self, step: int) -> bool:
+        return step % self.checkpoint.every_steps == 0 or self.is_milestone(step)
+
+    def validates_at(self, step: int) -> bool:
+        return step > 0 and (step % self.validation.every_steps == 0 or step == self.train.steps)
+
+    def dumps_at(self, step: int) -> bool:
+        every = self.diagnostics.every_steps
+        return every > 0 and step % every == 0 and step not in self.train.skip_steps
+
+    def changed(self, section: str, **values: Any) -> "Job":
+        return self.model_copy(update={section: replace(getattr(self, section), **values)})
+
+    def resolved(self) -> "Job":
+        """With the schedule's lengths written out, as a run stores them."""
+        plan = self.lr_schedule
+        return self.changed(
+            "schedule", warmup_steps=plan.warmup_steps, decay_steps=plan.decay_steps
+        )
+
+    def flat(self) -> dict[str, Any]:
+        return {
+            f"{section}.{key}": value
+            for section, values in self.model_dump().items()
+            for key, value in values.items()
+        }

@@ -1,0 +1,1 @@
+"""These modules connect the ranks and combine their gradients."""

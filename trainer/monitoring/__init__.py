@@ -1,0 +1,1 @@
+"""These modules measure a run and show how it is going."""

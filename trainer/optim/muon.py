@@ -1,0 +1,91 @@
+"""Muon: each matrix moves along its Nesterov momentum, made nearly orthogonal.
+
+`torch.optim.Muon` is the tests' reference. It would have every rank do all the work, one matrix at
+a time, and in bf16 even on a processor that only emulates it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..config.job import OptimizerSettings
+from ..distributed.ranks import Ranks
+
+_NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
+_ROUNDS = 5
+_UPDATE_RMS = 0.2  # about AdamW's, so that one learning rate suits both
+
+
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """(count, rows, columns), with the singular values brought near 1."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalised(matrices.mT).mT
+    a, b, c = _NEWTON_SCHULZ
+    x = F.normalize(matrices, dim=(1, 2), eps=1e-7)  # type: ignore[arg-type]
+    for _ in range(_ROUNDS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def assign_to_ranks(matrices: Sequence[Tensor], ranks: int) -> list[list[Tensor]]:
+    """The costliest first, each to the rank with the least work so far."""
+
+    def cost(matrix: Tensor) -> int:
+        short, long = sorted(matrix.shape)
+        return short * short * (2 * long + short)
+
+    shares: list[list[Tensor]] = [[] for _ in range(ranks)]
+    for matrix in sorted(matrices, key=cost, reverse=True):
+        min(shares, key=lambda share: sum(map(cost, share))).append(matrix)
+    return shares
+
+
+class Muon:
+    """Every rank keeps every momentum. One orthogonalises it, and sends the others the result."""
+
+    def __init__(
+        self,
+        matrices: Sequence[Tensor],
+        settings: OptimizerSettings,
+        dtype: torch.dtype,
+        ranks: Ranks,
+    ) -> None:
+        self.state = {matrix: {"momentum": torch.zeros_like(matrix)} for matrix in matrices}
+        self._settings, self._dtype = settings, dtype
+        self._directions: dict[Tensor, Tensor] = {}
+        self._buffers: dict[int, Tensor] = {}  # a rank's directions, side by side
+        self._mine: dict[torch.Size, list[Tensor]] = defaultdict(list)
+        for owner, share in enumerate(assign_to_ranks(matrices, ranks.world_size)):
+            if sizes := [matrix.numel() for matrix in share]:
+                self._buffers[owner] = share[0].new_empty(sum(sizes), dtype=dtype)
+                for matrix, part in zip(share, self._buffers[owner].split(sizes), strict=True):
+                    self._directions[matrix] = part.view_as(matrix)
+                    if owner == ranks.rank:
+                        self._mine[matrix.shape].append(matrix)
+
+    @torch.no_grad()
+    def step(self, lr: float, excess: float) -> None:
+        """With the gradients divided by `excess`."""
+        beta, lr = self._settings.momentum, lr * self._settings.muon_lr_scale
+
+        def blended(momentum: Tensor, matrix: Tensor) -> Tensor:
+            assert matrix.grad is not None
+            return momentum.mul_(beta).add_(matrix.grad, alpha=(1 - beta) / excess)
+
+        for matrix, state in self.state.items():
+            blended(state["momentum"], matrix)
+        for alike in self._mine.values():
+            ahead = [blended(self.state[m]["momentum"].clone(), m).to(self._dtype) for m in alike]
+            for matrix, direction in zip(alike, orthogonalised(torch.stack(ahead)), strict=True):
+                self._directions[matrix].copy_(direction)
+        for owner, buffer in self._buffers.items():
+            dist.broadcast(buffer, owner)
+        for matrix, direction in self._directions.items():
+            matrix.mul_(1 - lr * self._settings.weight_decay)
+            matrix.add_(direction, alpha=-lr * _UPDATE_RMS * math.sqrt(max(matrix.shape)))

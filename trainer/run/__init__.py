@@ -1,0 +1,1 @@
+"""These modules open a run, keep its folder, and close it."""

@@ -1,0 +1,130 @@
+"""Where a launch starts from. Working that out reads much and writes nothing."""
+
+import logging
+from dataclasses import dataclass
+
+from ...checkpoints.errors import CheckpointError
+from ...checkpoints.store import Checkpoint
+from ...data.errors import DataError
+from ...data.loader import Loader
+from ...data.order.held_out import CorpusStatistics
+from ...data.order.stream import Cursor, Order
+from ...data.sources.listing import Source, SourceRecord, find_source
+from ...data.tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
+from ..config.changes import continuation, stored_job
+from ..config.job import Job
+from ..monitoring.metrics import Row, read_rows
+from .folder import RunFolder
+from .status import read_status
+
+log = logging.getLogger(__name__)
+
+_SURELY_SHORT = 0.8  # an estimate further under the need than this is not the estimate's error
+
+
+@dataclass(frozen=True)
+class Start:
+    job: Job  # resolved
+    folder: RunFolder
+    source: Source
+    tokenizer: Tokenizer
+    checkpoint: Checkpoint | None
+    rows: list[Row]  # the metrics up to the checkpoint
+    changes: list[str]  # harmless ones, since the checkpoint
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.manifest.step if self.checkpoint else 0
+
+    @property
+    def order(self) -> Order:
+        cursor = Cursor(**self.checkpoint.manifest.cursor) if self.checkpoint else Cursor()
+        return Order(self.job.run.seed, self.job.batch_rows, cursor, self.step + 1)
+
+
+def is_finished(job: Job, folder: RunFolder) -> bool:
+    """True only of the same job: one that differs is refused, or goes on if it is just longer."""
+    status = read_status(folder)
+    if not status or status.state != "done" or status.step not in folder.checkpoints.steps():
+        return False
+    try:
+        manifest = folder.checkpoints.manifest(status.step)
+    except CheckpointError:
+        return False
+    job, _ = continuation(job, manifest)
+    old = stored_job(manifest)
+    same_data = (job.data.source, job.data.tokenizer) == (old.data.source, old.data.tokenizer)
+    return same_data and job.train.steps == status.step
+
+
+def find_start(job: Job, folder: RunFolder) -> Start:
+    if checkpoint := folder.checkpoints.newest():
+        return start_from(job, folder, checkpoint)
+    if (status := read_status(folder)) and status.last_checkpoint:
+        raise CheckpointError(
+            f"{folder.url} saved step {status.last_checkpoint} and now has no sound "
+            "checkpoint; restore one, or set another run.dir to start over"
+        )
+    folder.check_is_ours()
+    return fresh_start(job, folder)
+
+
+def fresh_start(job: Job, folder: RunFolder, known: SourceRecord | None = None) -> Start:
+    source = find_source(job.data.source, known)
+    return Start(job.resolved(), folder, source, load_tokenizer(job.data), None, [], [])
+
+
+def start_from(job: Job, folder: RunFolder, checkpoint: Checkpoint) -> Start:
+    manifest = checkpoint.manifest
+    job, changes = continuation(job, manifest)
+    known = folder.source_record()
+    source = find_source(job.data.source, known)
+    if known:
+        differences = source.record.changes_since(known)
+    else:  # the checkpoint was copied here without the run's other files
+        is_same = manifest.source_fingerprint == source.record.fingerprint
+        differences = [] if is_same else ["its fingerprint differs"]
+    if differences:
+        more = f" and {len(differences) - 5} more" if len(differences) > 5 else ""
+        raise DataError(
+            f"data.source {job.data.source} is not the data that {folder.url} was trained on: "
+            f"{', '.join(differences[:5])}{more}. To go on with other data, use `slotstack branch`"
+        )
+    old_name = stored_job(manifest).data.tokenizer
+    kept = folder.read(TOKENIZER_FILE) if job.data.tokenizer == old_name else None
+    tokenizer = load_tokenizer(job.data, kept)
+    if tokenizer.fingerprint != manifest.tokenizer_fingerprint:
+        raise DataError(
+            f"data.tokenizer {job.data.tokenizer} is not the tokenizer that {folder.url} was "
+            f"trained with, which was {old_name} as it then stood"
+        )
+    rows = [row for row in read_rows(folder) if row["step"] <= manifest.step]
+    return Start(job, folder, source, tokenizer, checkpoint, rows, changes)
+
+
+def start_reading(start: Start) -> Loader:
+    return Loader(start.source, start.job.data, start.tokenizer, start.order)
+
+
+def budget_shortfall(
+    job: Job, survey: CorpusStatistics, steps_done: int, margin: float = 1
+) -> str | None:
+    """What to tell the user if the source has less than `margin` of the tokens that are needed."""
+    steps = job.train.steps + -job.train.steps % job.data.mix_steps  # which are read together
+    needed = (steps - steps_done) * job.train.batch_tokens
+    if survey.training_tokens * job.data.passes > margin * needed:
+        return None
+    return (
+        f"the job needs {needed:,} tokens, and data.source has "
+        f"{'' if survey.is_exact else 'about '}{survey.training_tokens:,} to train on; "
+        f"lower train.steps, or set data.passes={needed // survey.training_tokens + 1} "
+        "to go over them more than once"
+    )
+
+
+def check_budget(start: Start, survey: CorpusStatistics) -> None:
+    margin = 1 if survey.is_exact else _SURELY_SHORT
+    if shortfall := budget_shortfall(start.job, survey, start.step, margin):
+        raise DataError(shortfall)
+    if shortfall := budget_shortfall(start.job, survey, start.step):
+        log.warning("%s. If they do run out, the run saves and stops", shortfall)
