@@ -5,7 +5,7 @@ from typing import Any
 
 from safetensors.torch import save
 
-from ..model import TransformerLM, llama, loading
+from ..model import loading
 from .errors import CheckpointError
 from .folder import Folder
 from .store import Checkpoint
@@ -26,10 +26,8 @@ def write_export(
         "step": manifest.step,
         **tokens,
     }
-    if isinstance(model, TransformerLM):
-        config |= llama.settings(model, config["context"], tokens["end_of_text"])
-    parameters = model.state_dict()
-    tensors = {stored: parameters[name] for name, stored in loading.stored_names(model).items()}
+    config |= model.export_config(config["context"], tokens["end_of_text"])
+    tensors = {model.export_name(name): tensor for name, tensor in model.state_dict().items()}
     out.write(loading.WEIGHTS_FILE, save(tensors, metadata={"format": "pt"}))
     for name, content in tokenizer_files.items():
         out.write(name, content)

@@ -24,7 +24,7 @@ from .manifest import Manifest
 log = logging.getLogger(__name__)
 
 MANIFEST_FILE = "manifest.json"
-WEIGHTS_FILE = "model.safetensors"  # parameters, by name
+WEIGHTS_FILE = "model.safetensors"  # parameters and buffers, by name
 OPTIMIZER_FILE = "optimizer.safetensors"  # `{parameter}.{state}`, such as `embedding.exp_avg`
 TENSOR_FILES = (WEIGHTS_FILE, OPTIMIZER_FILE)
 _SPARE_BYTES = 2**24  # a save leaves room for the run's logs
@@ -40,7 +40,7 @@ class Checkpoint:
     def model(self) -> LanguageModel:
         model = build_on_meta(config_from(self.manifest.job["model"]), self.manifest.vocab_size)
         model.load_state_dict(self.tensors[WEIGHTS_FILE], assign=True)
-        return model
+        return model.eval()
 
 
 def _sha256(path: Path) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from .order.corpus import Corpus
-from .order.held_out import CorpusStatistics, Validation, hold_out, survey
+from .order.held_out import CorpusStatistics, Validation, corpus_statistics, hold_out
 from .order.stream import Cursor, Order, TrainingBatch, training_batches
 from .prefetch import Prefetcher
 from .settings import DataSettings
@@ -45,5 +45,5 @@ def _read(
 ) -> Iterator[tuple[Validation, CorpusStatistics | None] | TrainingBatch]:
     corpus = Corpus(source, settings, tokenizer)
     validation = hold_out(corpus)
-    yield validation, survey(corpus, validation) if order.cursor == Cursor() else None
+    yield validation, corpus_statistics(corpus, validation) if order.cursor == Cursor() else None
     yield from training_batches(corpus, validation, order)

@@ -6,8 +6,8 @@ import fsspec
 from tqdm import tqdm
 
 from .errors import DataError
-from .formats import shards
-from .formats.chunks import Chunk, cut
+from .formats import cut, shards
+from .formats.chunks import Chunk
 from .network import cancelling_pool
 from .order.corpus import Corpus
 from .sources.files import SourceFile
@@ -43,11 +43,11 @@ def write_shards(corpus: Corpus, url: str) -> int:
     bar = tqdm(total=total, initial=done, unit="B", unit_scale=True, disable=None)
 
     def tokenized(file: SourceFile) -> Iterator[list[Tokens]]:
-        pieces = cut(file, settings, corpus.tokenizer)
-        for start in range(0, len(pieces), _CHUNKS_AT_ONCE):
-            some = pieces[start : start + _CHUNKS_AT_ONCE]
+        chunks = cut(file, settings, corpus.tokenizer)
+        for start in range(0, len(chunks), _CHUNKS_AT_ONCE):
+            some = chunks[start : start + _CHUNKS_AT_ONCE]
             yield from pool.map(Chunk.documents, some)
-            bar.update(int(sum(piece.stored_bytes for piece in some)))
+            bar.update(int(sum(chunk.stored_bytes for chunk in some)))
 
     with bar, cancelling_pool(_CHUNKS_AT_ONCE // 2) as pool:
         for name, file in todo:

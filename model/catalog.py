@@ -1,47 +1,50 @@
-"""The architectures, by the name that `model.kind` gives them."""
+"""The catalog finds an architecture by the name that `model.kind` gives it."""
 
-import operator
-import pkgutil
 from collections.abc import Mapping
-from functools import reduce
-from typing import TYPE_CHECKING, Any, get_type_hints
+from typing import Any, get_type_hints
 
 import torch
 
+from .architectures.delta import DeltaLM
+from .architectures.transformer import TransformerLM
+from .architectures.zeropoint import ZeroPointLM
 from .base import LanguageModel
-from .config import ModelConfig as BaseConfig
+from .config import ModelConfig
+from .layers.base import Layer
 
-# A class declares its settings as `config`, and those name its kind.
-_CLASSES = [
-    "delta:DeltaLM",
-    "transformer:TransformerLM",
-    "zeropoint:ZeroPointLM",
-]
-
-_MODELS = {
-    get_type_hints(model)["config"]: model
-    for model in (pkgutil.resolve_name(f"{__package__}.architectures.{name}") for name in _CLASSES)
+ARCHITECTURES: dict[str, type[LanguageModel]] = {
+    "slotstack": DeltaLM,
+    "transformer": TransformerLM,
+    "zeropoint": ZeroPointLM,
 }
-_CONFIGS = {config.kind: config for config in _MODELS}
 
-if TYPE_CHECKING:
-    ModelConfig = BaseConfig
-else:
-    ModelConfig = reduce(operator.or_, _MODELS)  # a union, from which a job's `kind` chooses
+
+def config_class(kind: str) -> type[ModelConfig]:
+    """Return the class with which the architecture annotates its `config`."""
+    if kind not in ARCHITECTURES:
+        raise ValueError(f"this version of slotstack has no {kind!r} architecture")
+    return get_type_hints(ARCHITECTURES[kind])["config"]
 
 
 def config_from(settings: Mapping[str, Any]) -> ModelConfig:
-    if settings["kind"] not in _CONFIGS:
-        raise ValueError(f"this version of slotstack has no {settings['kind']!r} architecture")
-    return _CONFIGS[settings["kind"]](**settings)
+    return config_class(settings["kind"])(**settings)
 
 
 def build(config: ModelConfig, vocab_size: int) -> LanguageModel:
-    """A new model, drawn from torch's global generator."""
-    return _MODELS[type(config)](config, vocab_size)
+    """Make a new model, with weights drawn from torch's global generator."""
+    model = ARCHITECTURES[config.kind](config, vocab_size)
+    # Training, generation and the analyses call the parts of `forward`, and would skip another.
+    for module in (model, *model.layers):
+        base = LanguageModel if module is model else Layer
+        if type(module).forward is not base.forward:
+            raise TypeError(f"{type(module).__name__} must keep {base.__name__}'s own `forward`")
+    # A model is restored from its state dictionary alone, so that must hold every buffer.
+    for module in model.modules():
+        module._non_persistent_buffers_set.clear()
+    return model
 
 
 def build_on_meta(config: ModelConfig, vocab_size: int) -> LanguageModel:
-    """A model with shapes and no memory."""
+    """Make a model that has shapes and takes no memory."""
     with torch.device("meta"):
         return build(config, vocab_size)

@@ -1,14 +1,16 @@
-"""The settings that every architecture has."""
+"""Every architecture's settings start from these."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """Each field of this class or a subclass is a key in a job's `model` section."""
+
     width: int = 1280
     layers: int = 10
     head_dim: int = 128
-    kind: str = ""  # each architecture narrows it to its own name
+    kind: str = ""  # each architecture sets it to its name in the catalog
 
     def __post_init__(self) -> None:
         self._require_positive("width", "layers", "head_dim")

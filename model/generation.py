@@ -1,12 +1,11 @@
-"""Sampling, with each layer's past kept from token to token."""
+"""`generate` samples a model's continuation of a prompt."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from .base import LanguageModel
-from .layers.attention import LayerCache
+from .layers.base import LayerCache
 
 
 @torch.no_grad()
@@ -19,23 +18,22 @@ def generate(
     top_k: int | None = None,
     seed: int = 0,
 ) -> Iterator[int]:
-    """Ids below `choices`, without end.
+    """Yield ids below `choices`, without end.
 
     When the context is full, its older half is forgotten, unless the model has a fixed state.
     """
-    weights = model.fold()
-    generator = torch.Generator().manual_seed(seed)
-    unseen = list(prompt if model.has_fixed_state else prompt[-context:])
-    recent = deque(unseen, maxlen=max(1, context // 2))
-    past = [LayerCache(context) for _ in model.layers]
+
+    def new_cache() -> list[LayerCache] | None:
+        return [LayerCache(context) for _ in model.layers] if model.supports_cache else None
+
+    generator, device = torch.Generator().manual_seed(seed), model.device
+    tokens, cache = list(prompt if model.has_fixed_state else prompt[-context:]), new_cache()
     while True:
-        idx = torch.tensor([unseen], device=weights["head"].device)
-        features = model.features(weights, idx, past=past)
-        logits = model.logits(weights, features[0, -1])[:choices].cpu()
+        unseen = torch.tensor([tokens[cache[0].length if cache else 0 :]], device=device)
+        logits = model.unembed(model.features(unseen, cache)[:, -1:])[0, 0, :choices].cpu()
         best, ids = logits.topk(min(top_k or choices, choices) if temperature else 1)
         chances = ((best - best[0]).double() / (temperature or 1)).softmax(0)
         yield (token := int(ids[torch.multinomial(chances, 1, generator=generator)]))
-        recent.append(token)
-        unseen = [token]
-        if past[0].length == context and not model.has_fixed_state:
-            unseen, past = list(recent), [LayerCache(context) for _ in model.layers]
+        tokens.append(token)
+        if len(tokens) > context and not model.has_fixed_state:
+            tokens, cache = tokens[-max(1, context // 2) :], new_cache()

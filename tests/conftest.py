@@ -1,8 +1,5 @@
-import faulthandler
-import multiprocessing
 import os
 import shutil
-import signal
 import tempfile
 from pathlib import Path
 
@@ -37,7 +34,7 @@ def pytest_collection_modifyitems(items):
     import torch
 
     # The slowest files go first, so that no worker is left with one of them at the end.
-    slowest = ("null_gpu", "engines", "interruptions", "hub", "spikes", "speed", "watchdog")
+    slowest = ("null_gpu", "engines", "interruptions", "hub", "spikes", "bench", "watchdog")
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in slowest)
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
@@ -46,18 +43,6 @@ def pytest_collection_modifyitems(items):
 
 def pytest_unconfigure():
     shutil.rmtree(_HOME, ignore_errors=True)
-
-
-@pytest.fixture(autouse=True)
-def _leave_nothing_behind():
-    numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-    handlers = [signal.getsignal(number) for number in numbers]
-    yield
-    faulthandler.cancel_dump_traceback_later()
-    for number, handler in zip(numbers, handlers, strict=True):
-        signal.signal(number, handler)
-    for reader in multiprocessing.active_children():
-        reader.kill()
 
 
 @pytest.fixture

@@ -14,7 +14,6 @@ from unittest import mock
 
 import psutil
 import torch
-import torch.distributed as dist
 from typer.testing import CliRunner
 
 from slotstack.checkpoints.folder import Folder
@@ -25,9 +24,8 @@ from slotstack.data.settings import DataSettings
 from slotstack.data.sources.listing import find_source
 from slotstack.data.tokenizer import load_tokenizer
 from slotstack.tools.cli import app
-from slotstack.trainer import build
+from slotstack.trainer import loop
 from slotstack.trainer.config.job_file import load_job
-from slotstack.trainer.distributed.ranks import Ranks
 from slotstack.trainer.monitoring.metrics import read_rows
 from slotstack.trainer.run.folder import RunFolder
 
@@ -89,7 +87,7 @@ def open_corpus(source, **values):
 def batch_hashes(source, steps=8, seed=0, rows=4, **values):
     corpus = open_corpus(source, **values)
     batches = training_batches(corpus, hold_out(corpus), Order(seed, rows))
-    return [delivery.batch_hash for delivery in islice(batches, steps)]
+    return [batch.batch_hash for batch in islice(batches, steps)]
 
 
 def small(run, source, *overrides):
@@ -99,11 +97,7 @@ def small(run, source, *overrides):
 def train_here(job, overrides=()):
     """As one rank on the CPU, in this process."""
     with mock.patch("slotstack.trainer.distributed.hardware.has_gpus", return_value=False):
-        try:
-            build.train(load_job(str(job), overrides), Ranks(), time.monotonic())
-        finally:
-            if dist.is_initialized():
-                dist.destroy_process_group()
+        loop.train(load_job(str(job), overrides))
 
 
 def train(run, source, *overrides):

@@ -2,12 +2,13 @@ import ast
 import re
 import subprocess
 import sys
+from collections import Counter
 from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
 
-from slotstack.trainer.config.job_file import _TYPES
+from slotstack.trainer.config.job_file import key_types
 
 ROOT = Path(__file__).parent.parent
 MAY_IMPORT = {
@@ -37,14 +38,20 @@ def test_imports_run_one_way(folder):
 @pytest.mark.parametrize(
     ("modules", "heavy"),
     [
-        ("tools.cli tools.watch data.reader", {"torch"}),
-        ("trainer.assembly tools.bench", {"deepspeed", "datasets", "wandb"}),
+        ("tools.cli tools.runs.status data.loader", {"torch"}),
+        ("trainer.loop tools.bench.command", {"deepspeed", "datasets", "wandb"}),
     ],
 )
 def test_heavy_libraries_are_imported_only_when_used(modules, heavy):
     imports = "".join(f"import slotstack.{module}; " for module in modules.split())
     code = f"{imports}import sys; print(*sys.modules)"
     assert not heavy & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
+
+
+@pytest.mark.parametrize("top", [*MAY_IMPORT, "tests"])
+def test_no_folder_is_a_heap(top):
+    folders = Counter(path.parent for path in (ROOT / top).rglob("[!_]*.py"))
+    assert max(folders.values()) <= 12, folders
 
 
 def test_the_manual_lists_each_key():
@@ -54,7 +61,7 @@ def test_the_manual_lists_each_key():
         if line.startswith("| `")
     ]
     keys = {key.strip(" `") for cell in table for key in cell.split(",") if "." in key}
-    assert keys == _TYPES.keys()
+    assert keys == key_types().keys()
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,7 @@ def test_a_collective_that_hangs_at_start_up_ends_the_launch(corpus, tmp_path):
     settings = small(tmp_path, corpus, "run.hang_minutes=0.2")
     with started(settings, 2, **gpus(2, NULLGPU_HANG="1")) as process:
         output = process.communicate(timeout=200)[0]
-    assert process.returncode != 0 and "Timeout (0:00:12)" in output and "assembly.py" in output
+    assert process.returncode != 0 and "Timeout (0:00:12)" in output and "build.py" in output
     assert not metrics(tmp_path)
 
 

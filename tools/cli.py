@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from ..trainer.errors import EXPLAINED, JobError, Reported, exit_code, storage_errors
+from .analysis import ANALYSES
 
 app = typer.Typer(
     help="Train the Delta Slot-Stack on GPUs that can vanish at any minute.",
@@ -194,9 +195,7 @@ def study(
 
 @app.command()
 def analyze(
-    analysis: Literal[
-        "heads", "patch", "sources", "additive", "linguistic", "margin", "circuits", "all"
-    ],
+    analysis: Literal[*ANALYSES, "all"],  # type: ignore[valid-type]
     run: Model,
     against: Annotated[str | None, typer.Option(help="A model to set beside it.")] = None,
     treebank: Annotated[str | None, typer.Option(help="For linguistic: a CoNLL-U file.")] = None,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..model import ZeroPointConfig, ZeroPointLM
-from ..model.layers.attention import LayerCache
+from ..model.layers.base import LayerCache
 
 _CONFIG = ZeroPointConfig(width=8, layers=2, head_dim=4, slots=3)
 _VOCAB, _TOKENS = 11, 70  # two chunks and a part
@@ -22,12 +22,12 @@ def golden() -> dict[str, Any]:
         steps = torch.randint(-64, 65, parameter.shape, generator=generator)
         parameter.copy_(steps / (16 if name.endswith("decay") else 64))
     inputs = torch.randint(_VOCAB, (_TOKENS,), generator=generator)
-    weights, past = model.fold(), [LayerCache(0) for _ in model.layers]
+    cache = [LayerCache(0) for _ in model.layers]
     logits, states = [], {}
     for seen, token in enumerate(inputs, start=1):
-        logits.append(model.logits(weights, model.features(weights, token.view(1, 1), past=past)))
+        logits.append(model.unembed(model.features(token.view(1, 1), cache)))
         if seen in _STATES_AFTER:
-            states[seen] = [each.stored[0].tolist() for each in past if each.stored is not None]
+            states[seen] = [each.stored[0].tolist() for each in cache if each.stored is not None]
     return {
         "model": asdict(_CONFIG),
         "vocab_size": _VOCAB,

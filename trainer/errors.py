@@ -16,6 +16,10 @@ class RunFailed(Exception):
     """Training cannot go on, through no mistake in the job."""
 
 
+class Diverged(RunFailed):
+    """The loss or the gradient has stopped being finite."""
+
+
 class Reported(Exception):
     """End with this exit code. The reason has been given, as a rule by a child process."""
 

@@ -24,7 +24,7 @@ def keep_compiled_code() -> None:
 
 def main() -> None:
     """Train the job file that Python is running, with the overrides on its command line."""
-    # A spawned child, such as the data reader, runs its parent's main file again.
+    # A child that some library spawns runs its parent's main file again.
     if multiprocessing.current_process().name == "MainProcess":
         run_rank(sys.argv[0], sys.argv[1:])
 
@@ -33,11 +33,12 @@ def run_rank(job_name: str, overrides: Sequence[str]) -> NoReturn:
     launched = time.monotonic()
 
     def work() -> None:
-        from .build import train
         from .config.job_file import load_job
         from .distributed.ranks import Ranks
+        from .loop import train
 
         job = load_job(job_name, overrides)
+        # After an error the process just exits, as closing would wait for peers that may be dead.
         ranks = Ranks(job.run.hang_minutes)
         train(job, ranks, launched)
         ranks.close()

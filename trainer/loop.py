@@ -1,174 +1,102 @@
-"""The training loop. Every rank runs all of it."""
+"""The training loop only schedules work. Every rank runs all of it."""
 
-import math
+import logging
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import nullcontext
 
-import torch
 from torch import Tensor
 
-from ..data.order.stream import TrainingBatch
 from .config.job import Job
-from .distributed.engine import Engine
-from .distributed.ranks import POLL_SECONDS, Ranks
-from .errors import RunFailed
+from .distributed.engine import Gradient
+from .distributed.ranks import Ranks
+from .errors import Diverged, storage_errors
 from .monitoring.diagnostics import Diagnostics
 from .monitoring.metrics import Row
-from .monitoring.spikes import SpikeDetector, measure_spike
-from .run.context import Control, Stop
-from .run.recorder import Lead
-from .validation import Validator, as_tensor
+from .monitoring.spikes import measure_spike
+from .run.context import Run
+from .run.folder import RunFolder
+from .run.start import is_finished
+from .validation import Validator
 
-DIVERGED = "the loss or gradient was not finite"
+log = logging.getLogger(__name__)
+
 _MOST_SKIPS_IN_A_ROW = 5
 
 
-def spread_batch(delivery: TrainingBatch | None, job: Job, ranks: Ranks) -> Tensor:
-    """The lead's inputs and targets, (2, rows, context), on every rank."""
-    batch = as_tensor(delivery.batch) if delivery else None
-    if batch is not None and ranks.device.type == "cuda":
-        batch = batch.pin_memory()  # a copy from pageable memory would wait for the optimizer
-    return ranks.broadcast(batch, (2, job.batch_rows, job.data.context), torch.int32)
+def train(job: Job, ranks: Ranks | None = None, launched: float | None = None) -> None:
+    """Start or resume a job, unless it is finished. Without `ranks`, it connects its own."""
+    with nullcontext(ranks) if ranks else Ranks(job.run.hang_minutes) as ranks:
+        if not ranks.run_on_rank0(lambda: _report_if_finished(job)):
+            with Run(job, ranks, launched) as run:
+                Trainer(run).train()
+
+
+def _report_if_finished(job: Job) -> bool:
+    with storage_errors(job.run.dir):
+        if finished := is_finished(job, RunFolder(job.run.dir)):
+            log.info("%s is finished; there is nothing to do", job.run.dir)
+        return finished
 
 
 class Trainer:
-    def __init__(
-        self,
-        job: Job,
-        step: int,
-        engine: Engine,
-        validator: Validator,
-        spikes: SpikeDetector,
-        control: Control,
-        lead: Lead | None,
-    ) -> None:
-        self._job, self._engine, self._ranks = job, engine, engine.ranks
-        self._validator, self._spikes, self._control, self._lead = validator, spikes, control, lead
-        self._diagnostics = Diagnostics(engine, validator, job.diagnostics.sequences)
-        self._step = self._saved_step = step
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._validator = Validator(run.validation, run.tokenizer, run.engine.step_loss)
+        self._diagnostics = Diagnostics(run.engine, self._validator, run.job.diagnostics.sequences)
         self._skips_in_a_row, self._has_dumped = 0, False
 
-    def run(self) -> None:
-        try:
-            self._run()
-        except Exception as error:
-            if self._lead:
-                self._lead.abandon(error)
-            raise
-        self._engine.close()
-        reason = self._control.stop.name.lower().replace("_", " ")
-        with self._time_for_storage():
-            self._ranks.ask(self._lead, lambda lead: lead.close(self._step, reason))
-        self._control.close()
-
-    def _run(self) -> None:
-        job, control, lead = self._job, self._control, self._lead
-        if job.validates_at(self._step) and self._ranks.ask(lead, Lead.lacks_validation):
+    def train(self) -> None:
+        run, job = self._run, self._run.job
+        if job.validates_at(run.step) and run.ranks.run_on_rank0(run.recorder.lacks_validation):
             self._validate()  # the last launch was stopped in the middle of it
-        while self._step < job.train.steps:
+        while run.step < job.train.steps:
             began = time.perf_counter()
-            if not self._wait_for_batch():
+            if (batch := run.next_batch()) is None:
                 break
-            waited = time.perf_counter() - began
-            batch = spread_batch(lead.peek(0) if lead else None, job, self._ranks)
-            self._step = step = self._step + 1
-            row = {"skipped": True} if step in job.train.skip_steps else self._train_on(batch)
-            if lead:
-                lead.record_step(row, time.perf_counter() - began, waited)
-            if job.dumps_at(step):
+            row = {"skipped": True} if run.step in job.train.skip_steps else self._train_on(batch)
+            run.recorder.record_step(run.batch, row, time.perf_counter() - began, run.data_wait)
+            if job.dumps_at(run.step):
                 self._dump()
-            if job.validates_at(step):
-                if job.saves_at(step) and not self._saved_step:
-                    self._save_first()
+            if job.validates_at(run.step):
+                if job.saves_at(run.step) and not run.saved_step:
+                    run.save(wait=True)  # or a fault in validation would undo every restart
                 self._validate()
-            if control.save_is_due or job.saves_at(step):
-                self._save()
-        self._save()
-        self._wait_for_saver()
-
-    def _wait_for_batch(self) -> bool:
-        """Return once the lead has the next batch, or False if the run is to stop."""
-        job, control, lead = self._job, self._control, self._lead
-        if self._step >= (job.run.stop_at_step or math.inf):
-            control.stop = max(control.stop, Stop.STEP_LIMIT)
-        while not control.stop:
-            delivery = lead.peek(POLL_SECONDS) if lead else None
-            if control.agree(delivery is not None) and not control.stop:
-                return True
-            if control.save_is_due:  # the data may be a long time coming
-                self._save()
-        return False
+            if run.save_is_due or job.saves_at(run.step):
+                run.save()
+        run.save(wait=True)
 
     def _train_on(self, batch: Tensor) -> Row:
-        job, step, engine, spikes = self._job, self._step, self._engine, self._spikes
-        gradient, lr = engine.backward(batch), job.lr_schedule.lr(step)
+        run, step, engine = self._run, self._run.step, self._run.engine
+        gradient, lr = engine.backward(batch), run.job.lr_schedule.lr(step)
         row: Row = {"loss": gradient.loss, "lr": lr, "grad_norm": gradient.norm}
-        if spikes.is_spike(step, gradient):
+        if run.spikes.is_spike(step, gradient):
             row["spike"] = True
-            dump = measure_spike(engine, batch, gradient) if step in spikes.kept else None
-            if self._lead:
-                self._lead.record_spike(step, gradient, dump)
-        if job.dumps_at(step):
+            dump = measure_spike(engine, batch, gradient) if step in run.spikes.kept else None
+            run.recorder.record_spike(run.batch, gradient, dump)
+        if run.job.dumps_at(step):
             self._diagnostics.before_update()
         engine.update(gradient, lr)
-        if gradient.is_finite:
-            self._skips_in_a_row = 0
-            return row
-        self._skips_in_a_row += 1
-        is_hopeless = self._skips_in_a_row >= (
-            2 if step == job.train.steps else _MOST_SKIPS_IN_A_ROW
-        )
-        if self._lead and is_hopeless:
-            self._lead.trouble = RunFailed(
-                f"{DIVERGED} {self._skips_in_a_row} steps in a row; "
+        self._count_skips(gradient)
+        return row if gradient.is_finite else row | {"skipped": True}
+
+    def _count_skips(self, gradient: Gradient) -> None:
+        run = self._run
+        skips = self._skips_in_a_row = 0 if gradient.is_finite else self._skips_in_a_row + 1
+        # Weights that give no finite gradient must not push the good checkpoints out.
+        run.may_save = skips < 2
+        if skips >= (2 if run.step == run.job.train.steps else _MOST_SKIPS_IN_A_ROW):
+            run.error = Diverged(
+                f"the loss or gradient was not finite {skips} steps in a row; "
                 "`slotstack branch` can skip batches or lower optimizer.lr"
             )
-        return row | {"skipped": True}
 
     def _dump(self) -> None:
+        run = self._run
         if not self._has_dumped:
-            self._save_first()
-        dump = self._diagnostics.dump(self._step, keep_alive=self._control.agree)
+            run.save(wait=True)  # or a fault in the dump would undo every restart
+        run.recorder.record_diagnostics(self._diagnostics.dump(run.step))
         self._has_dumped = True
-        if self._lead:
-            self._lead.record_diagnostics(dump)
-
-    def _save_first(self) -> None:
-        """Finish a save before untried code runs, or a fault in it would undo every restart."""
-        self._save()
-        self._wait_for_saver()
 
     def _validate(self) -> None:
-        measured = self._validator.measure(self._control.should_stop)
-        if self._lead and measured:
-            self._lead.record_validation(self._step, *measured)
-
-    def _save(self) -> None:
-        # Weights that give no finite gradient must not push the good checkpoints out.
-        if self._step == self._saved_step or self._skips_in_a_row > 1:
-            return
-        self._wait_for_saver()
-        self._saved_step = self._step
-        if self._lead:
-            self._lead.save(self._step, self._engine.state())
-        else:
-            for _ in self._engine.state():  # under ZeRO, each tensor is gathered from all ranks
-                pass
-
-    def _wait_for_saver(self) -> None:
-        if not self._lead:
-            while not self._control.agree():
-                pass
-            return
-        saver = self._lead.saver
-        with self._time_for_storage() as renew:
-            while not self._control.agree(not saver.is_busy):
-                saver.wait(POLL_SECONDS)
-                if saver.has_progressed():  # a slow upload is no hang
-                    renew()
-
-    def _time_for_storage(self) -> AbstractContextManager[Callable[[], None]]:
-        """Let a block wait out an outage of the storage, but not a write that never returns."""
-        job = self._job
-        return self._ranks.watchdog.deadline(job.run.hang_minutes + job.checkpoint.outage_minutes)
+        if measured := self._validator.measure(self._run.should_stop):
+            self._run.recorder.record_validation(self._run.step, *measured)

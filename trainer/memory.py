@@ -1,16 +1,19 @@
 """`train.micro_batch: auto`."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ..model import LanguageModel
-from ..model.fast.jit import Jit, eager, recomputing
-from ..model.fast.loss import chunk_tokens
+from ..model.fast import FAST_PATHS
+from ..model.fast.jit import eager, recomputing
+from ..model.scoring import chunk_tokens
 from .config.job import Job
+from .step import StepLoss, plain_loss
 
-# LayerCache this many tokens a pass is no faster for being larger.
+# Past this many tokens, a micro-batch is no faster for being larger.
 _ENOUGH_TOKENS = {"cuda": 32_768, "cpu": 2048}
 _STATE_BYTES = 20  # a parameter in float32, its master copy, two moments, and its gradient's sum
 _HEADROOM = 0.9  # for the allocator's fragments
@@ -32,29 +35,41 @@ def kept_for_backward(forward: Callable[[], object], weights: Iterable[Tensor]) 
 
 
 def sequence_bytes(model: LanguageModel, dtype: torch.dtype, context: int, recompute: bool) -> int:
-    """What one sequence takes in a pass, measured uncompiled, which keeps more."""
-    weights = {name: each.requires_grad_() for name, each in model.weights(dtype).items()}
-    idx = torch.zeros(1, context, dtype=torch.long, device=weights["head"].device)
+    """Measure what one sequence takes in a micro-batch. It runs uncompiled, which keeps more."""
+    idx = torch.zeros(1, context, dtype=torch.long, device=model.device)
+    fast_path = FAST_PATHS.get(type(model))
 
-    def kept(jit: Jit) -> int:
-        return kept_for_backward(lambda: model.features(weights, idx, jit), weights.values())
+    def kept(recompute: bool) -> int:
+        if not fast_path:
+            loss = partial(plain_loss, model.eval(), idx, idx, dtype, recompute)
+            logit_gradients = 2 * context * model.vocab_size * torch.float32.itemsize
+            return kept_for_backward(loss, model.parameters()) + logit_gradients
+        path = fast_path(model, dtype, recomputing(eager) if recompute else eager)
+        weights = {name: each.requires_grad_() for name, each in path.weights().items()}
+        return kept_for_backward(lambda: path.features(weights, idx), weights.values())
 
     # While it is recomputed, one layer has all of its activations.
-    return kept(recomputing(eager)) + kept(eager) // len(model.layers) if recompute else kept(eager)
+    return kept(True) + kept(False) // len(model.layers) if recompute else kept(False)
+
+
+def needed_bytes(step: StepLoss, context: int) -> int:
+    """Estimate from above the memory that training takes."""
+    each = sequence_bytes(step.model, step.dtype, context, step.recompute)
+    return fixed_bytes(step.model, step.dtype, step.is_compiled) + step.split.micro_batch * each
 
 
 def fixed_bytes(model: LanguageModel, dtype: torch.dtype, is_compiled: bool) -> int:
     """Return what training takes whatever the micro-batch."""
-    # In the compute type there are the weights, and one pass's gradients.
+    # In the compute type there are the weights, and one micro-batch's gradients.
     state = (_STATE_BYTES + 2 * dtype.itemsize) * model.parameter_count()
     # The loss has three copies of a chunk's logits. Uncompiled, they are in float32.
-    logits = 3 * chunk_tokens(model.embedding.device) * model.vocab_size
+    logits = 3 * chunk_tokens(model.device) * model.vocab_size
     return state + logits * (dtype if is_compiled else torch.float32).itemsize
 
 
 def largest_micro_batch(model: LanguageModel, dtype: torch.dtype, job: Job, memory: int) -> int:
     """In sequences. A power of two, so that a small change in free memory does not move it."""
-    most = _ENOUGH_TOKENS[model.embedding.device.type] // job.data.context
+    most = _ENOUGH_TOKENS[model.device.type] // job.data.context
     room = _HEADROOM * memory - fixed_bytes(model, dtype, job.train.compile)
     each = sequence_bytes(model, dtype, job.data.context, job.train.recompute)
     return 1 << (max(1, min(most, int(room // each))).bit_length() - 1)

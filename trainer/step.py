@@ -1,23 +1,29 @@
 """One step's loss and gradient: a rank's rows, taken in micro-batches."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..model import LanguageModel
-from ..model.fast.jit import Jit
-from ..model.fast.loss import IGNORED
+from ..model.fast import FAST_PATHS
+from ..model.fast.base import FastPath
+from ..model.fast.jit import compiled, eager, recomputing
+from ..model.fast.loss import with_gradients
+from ..model.scoring import IGNORED
 from .accumulation import GradientSums, TiedWeights
+
+MicroBatch = tuple[Tensor, Tensor]  # inputs and targets
 
 
 @dataclass(frozen=True)
 class Split:
-    """How rows are shared among ranks, and a rank's share among passes of one fixed size.
+    """A split shares rows among ranks, and a rank's rows among micro-batches of one fixed size.
 
-    Rows that do not come out even are made up with unscored ones. A compiled pass thus never
+    Rows that do not come out even are made up with unscored ones. Compiled code thus never
     sees a new shape, and any batch runs on any number of ranks.
     """
 
@@ -26,16 +32,16 @@ class Split:
     micro_batch: int
 
     @classmethod
-    def even(cls, rank: int, ranks: int, rows: int, most: int) -> "Split":
-        """With as few passes of at most `most` rows as will do, and the least padding."""
-        share = -(-rows // ranks)
-        return cls(rank, ranks, -(-share // -(-share // most)))
+    def even(cls, rank: int, world_size: int, rows: int, most: int) -> "Split":
+        """Take as few micro-batches of at most `most` rows as will do, with the least padding."""
+        share = -(-rows // world_size)
+        return cls(rank, world_size, -(-share // -(-share // most)))
 
     def accumulation_steps(self, rows: int) -> int:
         return -(-rows // (self.world_size * self.micro_batch))
 
-    def micro_batches(self, inputs: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """As many on each rank. Rank r has rows r, r + ranks, and so on."""
+    def micro_batches(self, inputs: Tensor, targets: Tensor) -> Iterator[MicroBatch]:
+        """Yield as many on each rank. Rank r has rows r, r + world_size, and so on."""
         height = self.accumulation_steps(len(inputs)) * self.micro_batch
 
         def share(rows: Tensor, filler: int) -> tuple[Tensor, ...]:
@@ -45,33 +51,89 @@ class Split:
         return zip(share(inputs, 0), share(targets, IGNORED), strict=True)
 
 
-class StepLoss(nn.Module):
-    """A whole step, as the one forward and backward pass that an engine sees.
+Scorer = Callable[[Tensor, Tensor], Tensor]  # from inputs and targets to losses and margins
 
-    The weights are folded and cast once. All micro-batches but the last are differentiated here,
-    and their gradients summed in float32. The engine's backward pass is the last one's. Layer by
-    layer it adds those sums and unfolds them, so the engine can send one layer's gradients while
-    the next one's are computed.
+
+def plain_loss(
+    model: LanguageModel,
+    inputs: Tensor,
+    targets: Tensor,
+    dtype: torch.dtype,
+    recompute: bool = False,
+) -> Tensor:
+    """Return the summed loss as the model itself computes it, under autocast."""
+    with model.autocast(dtype):
+        logits = model.unembed(model.features(inputs, recompute=recompute)).flatten(0, 1)
+        return F.cross_entropy(logits, targets.flatten(), ignore_index=IGNORED, reduction="sum")
+
+
+class StepLoss(nn.Module):
+    """This module makes a whole step look like one forward and backward pass to an engine.
+
+    All micro-batches but the last are differentiated here. The engine's backward pass is the last
+    one's, to which their gradients are added, so the ranks exchange gradients once a step.
     """
 
-    def __init__(self, model: LanguageModel, split: Split, dtype: torch.dtype, jit: Jit) -> None:
+    def __init__(
+        self,
+        model: LanguageModel,
+        split: Split,
+        dtype: torch.dtype,
+        is_compiled: bool = False,
+        recompute: bool = False,
+    ) -> None:
         super().__init__()
-        self.model, self.split, self.dtype, self.jit = model, split, dtype, jit
-        self._parts = model.parts()
+        self.model, self.split, self.dtype = model, split, dtype
+        self.is_compiled, self.recompute = is_compiled, recompute
 
-    def forward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, targets: Tensor, split: Split | None = None) -> Tensor:
         """Return this rank's share of the global batch's mean loss."""
-        model, jit = self.model, self.jit
-        with torch.no_grad():
-            folded = [(part, part.weights(self.dtype, model.UNCAST, jit)) for part in self._parts]
-        leaves = {name: w.requires_grad_() for _, weights in folded for name, w in weights.items()}
-        *earlier, last = self.split.micro_batches(inputs, targets)
-        sums, losses = GradientSums(jit), []
+        *earlier, last = (split or self.split).micro_batches(inputs, targets)
+        return self._summed_loss(earlier, last) / inputs.numel()
+
+    def _summed_loss(self, earlier: list[MicroBatch], last: MicroBatch) -> Tensor:
+        run = torch.compile(plain_loss, dynamic=False) if self.is_compiled else plain_loss
+        parameters = list(self.model.parameters())
+        sums, total = list(map(torch.zeros_like, parameters)), parameters[0].new_zeros(())
         for micro_batch in earlier:
-            loss = model.summed_loss(leaves, *micro_batch, jit)
+            loss = run(self.model, *micro_batch, self.dtype, self.recompute)
+            torch._foreach_add_(sums, torch.autograd.grad(loss, parameters, materialize_grads=True))
+            total += loss.detach()
+        loss = run(self.model, *last, self.dtype, self.recompute)
+        return loss + with_gradients(total, parameters, sums)
+
+    def scorer(self) -> Scorer:
+        """Return a function that scores with the parameters as they are now."""
+        return self.model.autocast(self.dtype)(self.model.scores)
+
+
+class FastStepLoss(StepLoss):
+    """This step takes the architecture's fast path.
+
+    The weights are folded and cast once, and their gradients summed in float32. The last backward
+    pass unfolds those sums layer by layer, so the engine can send one layer's gradients while the
+    next one's are computed.
+    """
+
+    @cached_property
+    def path(self) -> FastPath:
+        jit = compiled if self.is_compiled else eager
+        path = FAST_PATHS[type(self.model)]
+        return path(self.model, self.dtype, recomputing(jit) if self.recompute else jit)
+
+    def _summed_loss(self, earlier: list[MicroBatch], last: MicroBatch) -> Tensor:
+        path = self.path
+        folded = path.fold(path.jit)
+        leaves = {name: w.requires_grad_() for _, weights in folded for name, w in weights.items()}
+        sums, losses = GradientSums(path.jit), []
+        for micro_batch in earlier:
+            loss = path.summed_loss(leaves, *micro_batch)
             sums.add(loss, leaves)
             losses.append(loss.detach())
-        losses.append(model.summed_loss(TiedWeights(folded, sums), *last, jit))
+        losses.append(path.summed_loss(TiedWeights(folded, sums), *last))
         total = torch.stack(losses).sum()
         total.register_hook(sums.take_scale)
-        return total / inputs.numel()
+        return total
+
+    def scorer(self) -> Scorer:
+        return partial(self.path.scores, self.path.weights())

@@ -21,13 +21,13 @@ def as_tensor(batch: Batch) -> Tensor:
 def score(step: StepLoss, batch: Tensor, should_stop: Callable[[], bool] = bool) -> Tensor | None:
     """Losses and margins, (2, rows, context), on every rank. None if it was cut short.
 
-    All ranks ask `should_stop` together, before each pass.
+    All ranks ask `should_stop` together, before each micro-batch.
     """
-    weights, mine = step.model.weights(step.dtype), []
+    scorer, mine = step.scorer(), []
     for inputs, targets in step.split.micro_batches(*batch):
         if should_stop():
             return None
-        mine.append(torch.stack(step.model.scores(weights, inputs, targets, step.jit)))
+        mine.append(scorer(inputs, targets))
     scores = mine[0].new_zeros(batch.shape)
     share = scores[:, step.split.rank :: step.split.world_size]
     share.copy_(torch.cat(mine, dim=1)[:, : share.shape[1]])
@@ -39,7 +39,7 @@ class Validator:
     """Loss on plain text, and each probe's figures apart from it."""
 
     def __init__(self, validation: Validation, tokenizer: Tokenizer, step_loss: StepLoss) -> None:
-        device = step_loss.model.embedding.device
+        device = step_loss.model.device
         self.text = as_tensor(validation.text).to(device)
         self._probed = as_tensor(validation.probes).to(device) if validation.probes else None
         is_start = torch.from_numpy(validation.text.inputs).flatten() == tokenizer.end_of_text

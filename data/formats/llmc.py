@@ -4,7 +4,6 @@
 end-of-text before each document.
 """
 
-from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -13,6 +12,7 @@ from ..errors import DataError
 from ..settings import DataSettings
 from ..sources.files import SourceFile
 from ..tokenizer import Tokenizer, Tokens
+from .chunks import Parts
 from .text import MAX_DOCUMENT_CHARACTERS
 
 _HEADER_BYTES = 1024
@@ -21,9 +21,7 @@ _CHUNK_TOKENS = 2**19  # stored cursors depend on it
 _READ_ON_TOKENS = 2**14
 
 
-def parts(
-    file: SourceFile, settings: DataSettings, tokenizer: Tokenizer
-) -> Iterator[tuple[int, Callable[[], list[Tokens]]]]:
+def parts(file: SourceFile, settings: DataSettings, tokenizer: Tokenizer) -> Parts:
     header = file.read(0, 12, settings.outage_minutes).ljust(12, b"\0")
     magic, version, count = np.frombuffer(header, "<i4").tolist()
     if (magic, version) not in _TOKEN_TYPES:
@@ -41,7 +39,7 @@ def parts(
         return tokens.astype(tokenizer.dtype, copy=False)
 
     def documents(start: int) -> list[Tokens]:
-        """Those whose end-of-text lies in the piece; the last is followed past the piece's end."""
+        """Those whose end-of-text lies in the chunk; the last is followed past the chunk's end."""
         tokens = read(start, _CHUNK_TOKENS)
         marks = np.flatnonzero(tokens == tokenizer.end_of_text).tolist()
         if start == 0:

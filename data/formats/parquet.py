@@ -1,8 +1,17 @@
 """Parquet files whose row groups are read one at a time, by range, and checked."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import pyarrow.parquet as pq
+
+from ..errors import DataError
+from .text import READ_BYTES, checked, no_such_column
+
+# Stored cursors depend on both, as larger row groups are cut up.
+_MAX_ROW_GROUP_BYTES = 2**24
+_MAX_ROW_GROUP_ROWS = 100_000
 
 
 def writer(out: Any, schema: Any, compression: str) -> Any:
@@ -24,3 +33,46 @@ def reader(file: Any, footer: Any, buffer_size: int = 0) -> Any:
         pre_buffer=False,
         page_checksum_verification=True,
     )
+
+
+class RowGroups:
+    """One column of a parquet file. The footer is read once, and a row group is one request."""
+
+    def __init__(self, open_file: Callable[[], Any], column: str) -> None:
+        self._open_file, self._column = open_file, column
+        self._footer = pq.read_metadata(open_file())
+        leaves = [leaf.path for leaf in self._footer.schema]
+        if column not in leaves:
+            schema = self._footer.schema.to_arrow_schema()
+            if column in schema.names:
+                raise DataError(f"{column!r} holds {schema.field(column).type}, not text")
+            raise DataError(no_such_column(column, schema.names))
+        groups = map(self._footer.row_group, range(self._footer.num_row_groups))
+        self._chunks = [group.column(leaves.index(column)) for group in groups]
+
+    def are_bounded(self) -> bool:
+        return all(
+            chunk.total_uncompressed_size <= _MAX_ROW_GROUP_BYTES
+            and chunk.num_values <= _MAX_ROW_GROUP_ROWS
+            for chunk in self._chunks
+        )
+
+    def parts(self) -> list[tuple[int, Callable[[], list[str]]]]:
+        return [
+            (chunk.total_uncompressed_size, partial(self._read, group))
+            for group, chunk in enumerate(self._chunks)
+        ]
+
+    def all_texts(self) -> Iterator[str]:
+        file = reader(self._open_file(), self._footer, READ_BYTES)
+        for batch in file.iter_batches(256, columns=[self._column], use_threads=False):
+            yield from self._texts(batch, "a row")
+
+    def _read(self, group: int) -> list[str]:
+        file = reader(self._open_file(), self._footer)
+        table = file.read_row_group(group, [self._column], use_threads=False)
+        return self._texts(table, f"row group {group}")
+
+    def _texts(self, rows: Any, where: str) -> list[str]:
+        values = rows.column(0).to_pylist()
+        return [text for value in values if (text := checked(value, self._column, where))]

@@ -1,10 +1,10 @@
-"""The format of token shards: a source's files and pieces, tokenized and otherwise as they were.
+"""The format of token shards: a source's files and chunks, tokenized and otherwise as they were.
 
 Nothing is shuffled or held out yet, so one set serves every seed, context and validation size.
-A shard is a parquet file with one row, in a row group of its own, for each piece.
+A shard is a parquet file with one row, in a row group of its own, for each chunk.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from typing import IO, Any
 
@@ -18,8 +18,10 @@ from ..settings import DataSettings
 from ..sources.files import SourceFile
 from ..tokenizer import Tokenizer, Tokens
 from . import parquet
+from .chunks import Parts
 
 FORMAT = 1
+SUFFIX = ".tokens"
 INDEX_FILE = "slotstack-shards.json"
 _SCHEMA = pa.schema({"tokens": pa.binary(), "lengths": pa.binary()})
 _LENGTH = np.dtype("<u4")
@@ -34,7 +36,7 @@ class Index(BaseModel, frozen=True):
     tokenizer_fingerprint: str
 
     def shard_names(self) -> list[str]:
-        return [f"{number:08}.tokens" for number in range(len(self.source["files"]))]
+        return [f"{number:08}{SUFFIX}" for number in range(len(self.source["files"]))]
 
     def check_fits(self, settings: DataSettings, tokenizer: Tokenizer) -> None:
         if self.tokenizer_fingerprint != tokenizer.fingerprint:
@@ -51,7 +53,7 @@ def find_index(files: list[SourceFile]) -> Index | None:
     """The index, if these files are a whole set of shards; None if they are other data."""
     by_name = {file.name: file for file in files}
     if INDEX_FILE not in by_name:
-        if shard := next((file for file in files if file.format == "shard"), None):
+        if shard := next((file for file in files if file.suffix == SUFFIX), None):
             raise DataError(
                 f"{shard.path} is a token shard; let data.source be either the whole folder "
                 "that `slotstack tokenize` wrote, or files without shards among them"
@@ -68,25 +70,23 @@ def find_index(files: list[SourceFile]) -> Index | None:
     return index
 
 
-def write(out: IO[bytes], pieces: Iterable[list[Tokens]]) -> None:
+def write(out: IO[bytes], chunks: Iterable[list[Tokens]]) -> None:
     with parquet.writer(out, _SCHEMA, "none") as writer:
-        for documents in pieces:
+        for documents in chunks:
             lengths = np.array([len(document) for document in documents], _LENGTH)
             tokens = b"".join(document.tobytes() for document in documents)
             writer.write_table(pa.table([[tokens], [lengths.tobytes()]], schema=_SCHEMA))
 
 
-def parts(
-    file: SourceFile, settings: DataSettings, tokenizer: Tokenizer
-) -> Iterator[tuple[int, Callable[[], list[Tokens]]]]:
+def parts(file: SourceFile, settings: DataSettings, tokenizer: Tokenizer) -> Parts:
     footer = pq.read_metadata(file.open(settings.outage_minutes))
 
-    def documents(piece: int) -> list[Tokens]:
+    def documents(chunk: int) -> list[Tokens]:
         shard = parquet.reader(file.open(settings.outage_minutes), footer)
-        row = shard.read_row_group(piece, use_threads=False)
+        row = shard.read_row_group(chunk, use_threads=False)
         tokens = np.frombuffer(row["tokens"][0].as_buffer(), tokenizer.dtype)
         ends = np.frombuffer(row["lengths"][0].as_buffer(), _LENGTH).cumsum().tolist()
         return [tokens[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
-    for piece in range(footer.num_row_groups):
-        yield footer.row_group(piece).total_byte_size, partial(documents, piece)
+    for chunk in range(footer.num_row_groups):
+        yield footer.row_group(chunk).total_byte_size, partial(documents, chunk)

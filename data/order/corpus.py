@@ -1,8 +1,8 @@
-"""The order of documents.
+"""A corpus gives its documents in a shuffled order that can be entered anywhere.
 
-A pass shuffles the files and deals them onto *shelves*. A shelf's pieces are shuffled and dealt
-into *blocks*, and a block's documents are shuffled. So any place in the order is reached by
-reading one shelf's indexes and one block, however large the source is.
+An epoch shuffles the files and deals them into file groups. A group's chunks are shuffled and dealt
+into blocks, and a block's documents are shuffled. So any place in the order is reached by reading
+one group's indexes and one block, however large the source is.
 """
 
 from collections.abc import Generator, Iterator, Sequence
@@ -15,7 +15,8 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..formats.chunks import Chunk, cut
+from ..formats import cut
+from ..formats.chunks import Chunk
 from ..network import cancelling_pool
 from ..seeding import SeededGenerator
 from ..settings import DataSettings
@@ -24,7 +25,7 @@ from ..sources.listing import Source
 from ..tokenizer import Tokenizer, Tokens
 
 T = TypeVar("T")
-Origins = NDArray[np.object_]  # (documents, 3): the file, the piece, and the place in the piece
+Origins = NDArray[np.object_]  # (documents, 3): the file, the chunk, and the place in the chunk
 
 # Stored cursors depend on both.
 _GROUP_FILES = 16
@@ -35,7 +36,7 @@ _CONNECTIONS = 4
 
 @dataclass(frozen=True)
 class Block:
-    shelf: int
+    group: int
     number: int
     documents: list[Tokens]
     origins: Origins
@@ -48,8 +49,8 @@ def _shuffled(items: Sequence[T], *key: int) -> list[T]:
 
 def _dealt(items: list[T], most: int) -> list[list[T]]:
     """As few groups as hold the items, and of even sizes, so that none is a poor mix."""
-    groups = -(-len(items) // most)
-    return [items[start::groups] for start in range(groups)]
+    count = -(-len(items) // most)
+    return [items[start::count] for start in range(count)]
 
 
 def _one_ahead(items: Iterator[T]) -> Iterator[T]:
@@ -65,47 +66,47 @@ class Corpus:
         # The names in the record, which for token shards are those of the text.
         pairs = zip(source.files, source.record.files, strict=True)
         self._names = {file.path: recorded.name for file, recorded in pairs}
-        # This shelf and the next. A source of one shelf is thus opened only once.
-        self.pieces = lru_cache(2 * _GROUP_FILES)(self._pieces)
+        # This group and the next. A source of one group is thus opened only once.
+        self.chunks = lru_cache(2 * _GROUP_FILES)(self._chunks)
 
-    def _pieces(self, file: SourceFile) -> list[Chunk]:
+    def _chunks(self, file: SourceFile) -> list[Chunk]:
         return cut(file, self.settings, self.tokenizer)
 
     def blocks(
-        self, *key: int, shelf: int = 0, block: int = 0, look_ahead: bool = False
+        self, *key: int, group: int = 0, block: int = 0, look_ahead: bool = False
     ) -> Generator[Block, None, None]:
         """One pass, in the order that the key gives, from a block onwards.
 
-        With `look_ahead`, the next block is read and the next shelf opened in the meantime.
+        With `look_ahead`, the next block is read and the next group opened in the meantime.
         """
-        shelves = _dealt(_shuffled(self.source.files, *key), _GROUP_FILES)
+        groups = _dealt(_shuffled(self.source.files, *key), _GROUP_FILES)
         with cancelling_pool(_CONNECTIONS) as readers, cancelling_pool(1) as scout:
             scouted: list[Future[list[Chunk]]] = []
-            for number in range(shelf, len(shelves)):
+            for number in range(group, len(groups)):
                 wait(scouted)  # whatever failed there is tried again here
-                pieces = list(chain.from_iterable(readers.map(self.pieces, shelves[number])))
-                if look_ahead and number + 1 < len(shelves):
-                    scouted = [scout.submit(self.pieces, file) for file in shelves[number + 1]]
-                blocks = _dealt(_shuffled(pieces, *key, number), _BLOCK_CHUNKS)
-                first = block if number == shelf else 0
+                chunks = list(chain.from_iterable(readers.map(self.chunks, groups[number])))
+                if look_ahead and number + 1 < len(groups):
+                    scouted = [scout.submit(self.chunks, file) for file in groups[number + 1]]
+                blocks = _dealt(_shuffled(chunks, *key, number), _BLOCK_CHUNKS)
+                first = block if number == group else 0
                 reads = (readers.map(Chunk.documents, each) for each in blocks[first:])
                 for index, read in enumerate(_one_ahead(reads) if look_ahead else reads, first):
                     yield self._block(blocks[index], list(read), key, number, index)
 
     def _block(
         self,
-        pieces: list[Chunk],
+        chunks: list[Chunk],
         read: list[list[Tokens]],
         key: Sequence[int],
-        shelf: int,
+        group: int,
         number: int,
     ) -> Block:
         documents = list(chain.from_iterable(read))
         origins = np.empty((len(documents), 3), object)
         counts = [len(each) for each in read]
-        labels = np.array([(self._names[each.file.path], each.number) for each in pieces], object)
+        labels = np.array([(self._names[each.file.path], each.number) for each in chunks], object)
         origins[:, :2] = labels.repeat(counts, axis=0)
         origins[:, 2] = np.concatenate([np.arange(count) for count in counts])
-        order = SeededGenerator(*key, shelf, number).permutation(len(documents))
-        share = sum(piece.stored_bytes for piece in pieces) / self._bytes
-        return Block(shelf, number, [documents[i] for i in order], origins[order], share)
+        order = SeededGenerator(*key, group, number).permutation(len(documents))
+        share = sum(chunk.stored_bytes for chunk in chunks) / self._bytes
+        return Block(group, number, [documents[i] for i in order], origins[order], share)

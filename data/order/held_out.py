@@ -84,7 +84,7 @@ def hold_out(corpus: Corpus) -> Validation:
     return Validation(text, probes, frozenset(map(_digest, documents)))
 
 
-def survey(corpus: Corpus, validation: Validation) -> CorpusStatistics:
+def corpus_statistics(corpus: Corpus, validation: Validation) -> CorpusStatistics:
     tokenizer = corpus.tokenizer
     counts = np.ones(tokenizer.vocab_size)
     seen = sampled = 0

@@ -22,7 +22,7 @@ class Cursor:
     """Where the next batch starts. This is all the state that the data has."""
 
     epoch: int = 0
-    shelf: int = 0
+    shelf: int = 0  # the file group, under the name that checkpoints store
     block: int = 0
     token: int = 0
 
@@ -38,9 +38,8 @@ class Order:
 
 
 @dataclass(frozen=True)
-class TrainingBatch:
+class TrainingBatch(Batch):
     step: int
-    batch: Batch
     batch_hash: str
     cursor_after: Cursor
     origins: Origins  # of each row's documents, row after row
@@ -79,7 +78,15 @@ def training_batches(
             starts = np.append(0, np.cumsum(counts := last - first + 1))
             documents = np.repeat(first - starts[:-1], counts) + np.arange(starts[-1])
             cursor = before if step % mixed else after
-            yield TrainingBatch(step, batch, batch.digest(), cursor, pending[documents], starts)
+            yield TrainingBatch(
+                batch.inputs,
+                batch.targets,
+                step,
+                batch.digest(),
+                cursor,
+                pending[documents],
+                starts,
+            )
             step += 1
         before = after
     raise OutOfData(
@@ -98,7 +105,7 @@ def _blocks(
             Purpose.TRAINING_ORDER,
             seed,
             epoch,
-            shelf=start.shelf,
+            group=start.shelf,
             block=start.block,
             look_ahead=True,
         ):
@@ -106,7 +113,7 @@ def _blocks(
             tokens = joined(list(compress(block.documents, kept)), end_of_text)
             behind = np.count_nonzero(tokens[1 : start.token + 1] == end_of_text)
             origins.append(block.origins[np.array(kept, bool)][behind:])
-            yield tokens[start.token :], Cursor(epoch, block.shelf, block.number, start.token)
+            yield tokens[start.token :], Cursor(epoch, block.group, block.number, start.token)
             start = Cursor()
         start = Cursor()
 

@@ -10,30 +10,14 @@ from fsspec import AbstractFileSystem
 from ..network import retry
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
-FORMATS = {
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".txt": "text",
-    ".text": "text",
-    ".md": "text",
-    ".rst": "text",
-    ".py": "text",
-    ".bin": "llm.c",
-    ".tokens": "shard",
-}
 
 
-def split_name(name: str) -> tuple[str, str | None, str | None]:
-    """A file name's stem, format and compression."""
+def split_name(name: str) -> tuple[str, str, str | None]:
+    """Return a file name's stem, its format's suffix in lower case, and its compression."""
     path = PurePosixPath(name)
     if compression := _COMPRESSIONS.get(path.suffix.lower()):
         path = path.with_suffix("")
-    return str(path).removesuffix(path.suffix), FORMATS.get(path.suffix.lower()), compression
+    return str(path).removesuffix(path.suffix), path.suffix.lower(), compression
 
 
 @dataclass(frozen=True)
@@ -45,7 +29,7 @@ class SourceFile:
     stamp: str  # changes whenever the file may have, and is free to get
 
     @property
-    def format(self) -> str | None:
+    def suffix(self) -> str:
         return split_name(self.name)[1]
 
     @property

@@ -17,11 +17,11 @@ from pydantic import BaseModel
 
 from ..cache import cached
 from ..errors import DataError
-from ..formats import shards
+from ..formats import FORMATS, shards
 from ..network import cancelling_pool, retry
 from . import hub
 from .built_in import STDLIB, STDLIB_FOLDER, built_in_file
-from .files import FORMATS, SourceFile, split_name
+from .files import SourceFile, split_name
 
 _LISTING_MINUTES = 2  # short, because a mistyped host looks just like an outage
 _END_BYTES = 2**16
@@ -78,8 +78,8 @@ class Source:
 def find_source(name: str, known: SourceRecord | None = None) -> Source:
     """List a source. `known` is a run's record: it pins a Hub data set to its first listing."""
     try:
-        if made := built_in_file(name):
-            return Source([made], SourceRecord(name=name, files=[_record(made)]))
+        if built_in := built_in_file(name):
+            return Source([built_in], SourceRecord(name=name, files=[_record(built_in)]))
         if hub_name := _as_hub_name(name):
             return _on_hub(name, hub_name, known if known and known.name == name else None)
         url = str(STDLIB_FOLDER / "*.py") if name == STDLIB else name
@@ -87,7 +87,7 @@ def find_source(name: str, known: SourceRecord | None = None) -> Source:
         files = _matching(fs, pattern, name)
         if index := shards.find_index(files):
             record = SourceRecord.model_validate(index.source | {"name": name})
-            return Source([file for file in files if file.format == "shard"], record, index)
+            return Source([file for file in files if file.suffix == shards.SUFFIX], record, index)
         with cancelling_pool(8) as pool:
             return Source(files, SourceRecord(name=name, files=list(pool.map(_record, files))))
     except (OSError, ValueError, ImportError) as error:
@@ -95,7 +95,7 @@ def find_source(name: str, known: SourceRecord | None = None) -> Source:
 
 
 def _as_hub_name(name: str) -> hub.HubName | None:
-    looks_local = os.path.exists(name.partition("/")[0]) or split_name(name)[1]
+    looks_local = os.path.exists(name.partition("/")[0]) or _is_data(name)
     return hub.HubName.parse(name) if name.startswith(hub.PREFIX) or not looks_local else None
 
 
@@ -163,11 +163,15 @@ def _files_at(fs: AbstractFileSystem, info: dict[str, Any]) -> list[dict[str, An
     return [
         file
         for path, entry in fs.find(info["name"], detail=True).items()
-        if (split_name(path)[1] or entry.get("islink"))
+        if (_is_data(path) or entry.get("islink"))
         and not _NOT_DATA.search(posixpath.relpath(path, info["name"]))
         for file in _files_at(fs, fs.info(path) if entry.get("islink") else entry)
-        if split_name(file["name"])[1]
+        if _is_data(file["name"])
     ]
+
+
+def _is_data(name: str) -> bool:
+    return split_name(name)[1] in FORMATS
 
 
 def _sort_key(name: str) -> tuple[str, str]:
@@ -176,9 +180,9 @@ def _sort_key(name: str) -> tuple[str, str]:
 
 def _check_formats(files: list[SourceFile]) -> None:
     for file in files:
-        if file.format is None:
+        if file.suffix not in FORMATS:
             raise DataError(f"{file.name} is not one of these kinds: {' '.join(FORMATS)}")
-        if file.compression and file.format in ("parquet", "llm.c", "shard"):
+        if file.compression and FORMATS[file.suffix].needs_seeking:
             raise DataError(f"{file.name} is read by position, so it must be decompressed first")
         if file.size is None:
             raise DataError(f"the server does not give the size of {file.name}; download it")

@@ -1,29 +1,38 @@
-"""The baseline: Llama's block, sized to have as many parameters as a given slot-stack."""
+"""The baseline is Llama's block, sized to have as many parameters as a given slot-stack."""
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..base import Carry, LanguageModel, SlotHook
+from ..base import LanguageModel
 from ..config import ModelConfig
-from ..fast.folding import Part, Weights
-from ..fast.jit import Jit
-from ..layers.attention import LayerCache, attention, positions, split_heads
-from ..layers.ops import new_matrix, rms_as, rope
+from ..hooks import HookPoint
+from ..layers.attention import AttentionLayer
+from ..layers.base import LayerCache, new_matrix
+from ..layers.norms import RMS_EPS, rms_norm, upcast
+from ..layers.positions import ROPE_BASE, rope
 from .delta import DeltaConfig
 
 _NEAR_ENOUGH = 0.005
+_LLAMA_NAMES = {
+    "embedding": "embed_tokens",
+    "final_gain": "norm",
+    "attention_gain": "input_layernorm",
+    "ffn_gain": "post_attention_layernorm",
+    **{name: f"self_attn.{name}_proj" for name in "qkvo"},
+    **{name: f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+}
 
 
 @dataclass(frozen=True)
 class TransformerConfig(ModelConfig):
     """`width` and `layers` are those of the slot-stack to match, unless `ffn_width` is set."""
 
-    kind: Literal["transformer"] = "transformer"
+    kind: str = "transformer"
     match: Literal["width", "depth"] = "width"  # which of the FFN and the stack takes up the slack
     ffn_width: int | None = None
 
@@ -32,7 +41,7 @@ class TransformerConfig(ModelConfig):
         self._require_positive("ffn_width")
 
     def shape(self, vocab_size: int) -> tuple[int, int]:
-        """The number of layers, and the FFN's width."""
+        """Return the number of layers, and the FFN's width."""
         if self.ffn_width:
             return self.layers, self.ffn_width
         d, rival = self.width, DeltaConfig(self.width, self.layers, self.head_dim)
@@ -48,11 +57,12 @@ class TransformerConfig(ModelConfig):
         return depth, ffn_width
 
 
-class TransformerLayer(nn.Module):
-    """Matrices are (out, in)."""
+class TransformerLayer(AttentionLayer):
+    """The layer's slot is its heads' outputs before `o`. Matrices are (out, in)."""
 
-    def __init__(self, width: int, ffn_width: int, depth: int) -> None:
+    def __init__(self, config: TransformerConfig, ffn_width: int, depth: int) -> None:
         super().__init__()
+        self.head_dim, width = config.head_dim, config.width
         into_stream = 1 / math.sqrt(2 * depth)  # here, unlike in the slot-stack, outputs add up
         self.q = new_matrix(width, width)
         self.k = new_matrix(width, width)
@@ -64,31 +74,31 @@ class TransformerLayer(nn.Module):
         self.attention_gain = nn.Parameter(torch.ones(width))
         self.ffn_gain = nn.Parameter(torch.ones(width))
 
+        self.hook_gate, self.hook_up, self.hook_ffn = HookPoint(), HookPoint(), HookPoint()
 
-def _fold_ends(p: Weights) -> Weights:
-    embedding, no_bias = p["embedding"], torch.zeros_like(p["embedding"][:, 0])
-    return {"embedding": embedding, "head": embedding * p["final_gain"], "head_bias": no_bias}
+    def attend(self, state: Tensor, cache: LayerCache | None) -> Tensor:
+        normed = rms_norm(state) * self.attention_gain
+        q, k, v = (
+            F.linear(normed, matrix).unflatten(-1, (-1, self.head_dim))
+            for matrix in (self.q, self.k, self.v)
+        )
+        return self.attention(*rope(q, k, cache), v, cache).flatten(-2)
 
+    def mix(self, state: Tensor, slot: Tensor) -> Tensor:
+        stream = state + F.linear(slot, self.o)
+        normed = rms_norm(stream) * self.ffn_gain
+        gate = self.hook_gate(F.linear(normed, self.gate))
+        up = self.hook_up(F.linear(normed, self.up))
+        return stream + self.hook_ffn(F.linear(F.silu(gate) * up, self.down))
 
-def _carry(stream: Tensor, dtype: torch.dtype) -> Carry:
-    """Return the stream and its RMSNorm, which is cheapest where the stream is written."""
-    return stream, rms_as(stream, dtype)
-
-
-def _attend(normed: Tensor, qkv: Tensor, table: Tensor, past: LayerCache | None) -> Tensor:
-    """The heads' outputs side by side, (batch, length, width)."""
-    q, k, v = split_heads(normed, qkv, table)
-    return attention(rope(q, table), rope(k, table), v, qkv.dtype, past).flatten(-2)
-
-
-def _mix(stream: Tensor, heads: Tensor, o: Tensor, gate_up: Tensor, down: Tensor) -> Carry:
-    stream, normed = _carry(stream + F.linear(heads, o), o.dtype)
-    gate, up = F.linear(normed, gate_up).chunk(2, dim=-1)
-    return _carry(stream + F.linear(F.silu(gate) * up, down), o.dtype)
+    def value_matrix(self) -> Tensor:
+        return self.v * self.attention_gain
 
 
 class TransformerLM(LanguageModel):
-    """Its "slot" k is the outputs of layer k's heads before W_o, which nothing reads again."""
+    """With no arguments, this matches the 236M slot-stack."""
+
+    supports_cache = True
 
     config: TransformerConfig
 
@@ -99,35 +109,38 @@ class TransformerLM(LanguageModel):
         self.embedding = new_matrix(vocab_size, config.width)
         self.final_gain = nn.Parameter(torch.ones(config.width))
         self.layers = nn.ModuleList(
-            TransformerLayer(config.width, self.ffn_width, depth) for _ in range(depth)
+            TransformerLayer(config, self.ffn_width, depth) for _ in range(depth)
         )
 
-    def ends(self, parameters: Weights) -> list[Part]:
-        return [Part(parameters, _fold_ends)]
+    def embed(self, idx: Tensor, position: int) -> Tensor:
+        return F.embedding(idx, self.embedding)
 
-    def fold_layer(self, p: Weights) -> Weights:
+    def read_out(self, state: Tensor) -> Tensor:
+        return rms_norm(state) * self.final_gain
+
+    def unembed(self, features: Tensor) -> Tensor:
+        return upcast(F.linear(features, self.embedding))
+
+    # An export is a checkpoint of `transformers.LlamaForCausalLM`.
+
+    def export_name(self, name: str) -> str:
+        *layer, own = name.split(".")
+        return ".".join(["model", *layer, _LLAMA_NAMES[own], "weight"])
+
+    def export_config(self, context: int, end_of_text: int) -> dict[str, Any]:
         return {
-            "qkv": torch.cat([p["q"], p["k"], p["v"]]) * p["attention_gain"],
-            "o": p["o"],
-            "gate_up": torch.cat([p["gate"], p["up"]]) * p["ffn_gain"],
-            "down": p["down"],
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "hidden_size": self.config.width,
+            "intermediate_size": self.ffn_width,
+            "num_hidden_layers": len(self.layers),
+            "num_attention_heads": self.config.heads,
+            "head_dim": self.config.head_dim,
+            "max_position_embeddings": context,
+            "rms_norm_eps": RMS_EPS,
+            "rope_theta": float(ROPE_BASE),
+            "tie_word_embeddings": True,
+            "bos_token_id": end_of_text,
+            "eos_token_id": end_of_text,
+            "dtype": "float32",
         }
-
-    def embed(
-        self, weights: Weights, idx: Tensor, jit: Jit, hook: SlotHook, position: int
-    ) -> Carry:
-        # The stream stays in float32, as under autocast: it sums two terms a layer.
-        return jit(_carry)(hook(0, F.embedding(idx, weights["embedding"])), weights["head"].dtype)
-
-    def write(
-        self, weights: Weights, k: int, carry: Carry, jit: Jit, past: LayerCache | None
-    ) -> Tensor:
-        table = positions(carry[0], self.config.head_dim, past)
-        return jit(_attend)(carry[1], weights[f"{k}.qkv"], table, past)
-
-    def mix(self, weights: Weights, k: int, carry: Carry, slot: Tensor, jit: Jit) -> Carry:
-        matrices = (weights[f"{k}.{name}"] for name in ("o", "gate_up", "down"))
-        return jit(_mix)(carry[0], slot, *matrices)
-
-    def read_out(self, weights: Weights, carry: Carry, jit: Jit) -> Tensor:
-        return carry[1]

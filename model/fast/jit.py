@@ -1,6 +1,6 @@
-"""Regional compilation, and recomputation.
+"""A `Jit` decides how a region runs: eagerly or compiled, and with or without recomputation.
 
-A model is written as plain functions of tensors, and a `Jit` decides how each one runs. One
+A fast path is written as such regions, which are plain functions of tensors. One
 compiled region serves every layer, so compiling takes no longer at 24 layers than at two.
 """
 

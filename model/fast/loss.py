@@ -1,4 +1,4 @@
-"""The output head and its cross-entropy, without ever holding a batch's full logits."""
+"""The output head and its cross-entropy are computed without holding a batch's full logits."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,15 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..layers.ops import upcast
+from ..layers.norms import upcast
+from ..scoring import IGNORED, chunk_tokens, cross_entropy, in_chunks, losses_and_margins
 from .jit import Jit
-
-IGNORED = -1  # the target of a position that is not scored
-
-
-def chunk_tokens(device: torch.device) -> int:
-    """How many positions have logits at once: enough to keep the matrix units busy."""
-    return 8192 if device.type == "cuda" else 1024
 
 
 class _KnownGradients(torch.autograd.Function):
@@ -31,19 +25,17 @@ class _KnownGradients(torch.autograd.Function):
 
 
 def with_gradients(value: Tensor, inputs: Sequence[Tensor], gradients: Sequence[Tensor]) -> Tensor:
-    """The scalar `value`, tied into autograd by gradients that are already worked out."""
+    """Tie the scalar `value` into autograd, by gradients that are already worked out."""
     return _KnownGradients.apply(value, gradients, *inputs)
 
 
-def _losses(products: Tensor, bias: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def _logits(products: Tensor, bias: Tensor) -> Tensor:
     # The bias joins in float32: near -12, where rare tokens sit, bf16 resolves only 0.06.
-    log_probabilities = (upcast(products) + bias).log_softmax(-1)
-    chosen = log_probabilities.gather(-1, targets.clamp(min=0)[:, None])[:, 0]
-    return torch.where(targets == IGNORED, 0, -chosen), log_probabilities
+    return upcast(products) + bias
 
 
 def _losses_and_gradients(products: Tensor, bias: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
-    losses, log_probabilities = _losses(products, bias, targets)
+    losses, log_probabilities = cross_entropy(_logits(products, bias), targets)
     # The probabilities, less one at the target. That entry is worked out apart, since rounding a
     # probability near one to bf16 first would leave nothing of the difference.
     d_logits = log_probabilities.exp_().mul_((targets != IGNORED)[:, None]).to(products.dtype)
@@ -53,14 +45,12 @@ def _losses_and_gradients(products: Tensor, bias: Tensor, targets: Tensor) -> tu
     return losses, d_logits, d_logits.sum(0, dtype=bias.dtype)
 
 
-def _losses_and_margins(products: Tensor, bias: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    losses, log_probabilities = _losses(products, bias, targets)
-    is_target = torch.arange(len(bias), device=bias.device) == targets[:, None]
-    return losses, -losses - log_probabilities.masked_fill_(is_target, -torch.inf).amax(-1)
+def _scores(products: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
+    return losses_and_margins(_logits(products, bias), targets)
 
 
 def summed_loss(features: Tensor, head: Tensor, bias: Tensor, targets: Tensor, jit: Jit) -> Tensor:
-    """Cross-entropy summed over (tokens, width) features.
+    """Sum the cross-entropy over (tokens, width) features.
 
     Each chunk's gradients are taken while its logits exist, so none is computed twice.
     """
@@ -81,16 +71,7 @@ def summed_loss(features: Tensor, head: Tensor, bias: Tensor, targets: Tensor, j
     return with_gradients(total, (features, head, bias), (d_features, d_head, d_bias))
 
 
-@torch.no_grad()
-def scores(
-    features: Tensor, head: Tensor, bias: Tensor, targets: Tensor, jit: Jit
-) -> tuple[Tensor, Tensor]:
-    """For each position, its loss, and the target's logit less the best of the others."""
-    size = chunk_tokens(features.device)
-    chunks = [
-        jit(_losses_and_margins)(rows @ head.T, bias, row_targets)
-        for rows, row_targets in zip(features.split(size), targets.split(size), strict=True)
-    ]
-    return torch.cat([losses for losses, _ in chunks]), torch.cat(
-        [margins for _, margins in chunks]
-    )
+def scores(features: Tensor, head: Tensor, bias: Tensor, targets: Tensor, jit: Jit) -> Tensor:
+    """Return each position's loss and margin, (2, tokens)."""
+    chunks = in_chunks(features, targets)
+    return torch.cat([jit(_scores)(rows @ head.T, bias, wanted) for rows, wanted in chunks], dim=1)

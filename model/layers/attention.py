@@ -1,50 +1,67 @@
-"""Causal attention, for a whole sequence or one new token at a time."""
+"""Causal attention takes and returns tensors of the shape (batch, length, heads, head_dim)."""
 
-from dataclasses import dataclass
+import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .ops import rope_table, upcast
+from ..hooks import HookPoint
+from .base import Layer, LayerCache
+from .norms import upcast
 
 
-@dataclass
-class LayerCache:
-    """What one layer keeps of earlier tokens while it generates."""
+class AttentionLayer(Layer):
+    """This base class gives a layer attention with hook points and a key-value cache."""
 
-    capacity: int  # the most tokens that a layer with keys and values has room for
-    length: int = 0
-    stored: Tensor | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self.hook_q, self.hook_k, self.hook_v = HookPoint(), HookPoint(), HookPoint()
+        self.hook_pattern = HookPoint()  # (batch, heads, query, key)
 
-
-def _extended(past: LayerCache, k: Tensor, v: Tensor) -> Tensor:
-    """Add (batch, heads, length, head_dim) keys and values, and return all so far, stacked."""
-    batch, heads, added, head_dim = k.shape
-    if past.stored is None:
-        past.stored = k.new_empty(2, batch, heads, past.capacity, head_dim)
-    elif added > 1:
-        raise ValueError("after the prompt, tokens come one at a time")
-    start, past.length = past.length, past.length + added
-    past.stored[:, :, :, start : past.length] = torch.stack([k, v])
-    return past.stored[:, :, :, : past.length]
-
-
-def positions(stream: Tensor, head_dim: int, past: LayerCache | None) -> Tensor:
-    """The rotary table of a (batch, length, width) stream, which follows what `past` holds."""
-    length = stream.shape[1]
-    if not past:
-        return rope_table(length, head_dim, stream.device, stream.dtype)
-    table = rope_table(past.capacity, head_dim, stream.device, stream.dtype)
-    return table[:, past.length : past.length + length]
-
-
-def split_heads(stream: Tensor, qkv: Tensor, table: Tensor) -> tuple[Tensor, ...]:
-    """Queries, keys and values from one product, each (batch, length, heads, head_dim)."""
-    return F.linear(stream, qkv).unflatten(-1, (3, -1, 2 * table.shape[-1])).unbind(-3)
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: LayerCache | None, window: int | None = None
+    ) -> Tensor:
+        """Let each token see all up to its own, or only the last `window` of those."""
+        q, k, v = self.hook_q(q), self.hook_k(k), self.hook_v(v)
+        if cache:
+            k, v = _extend(cache, torch.stack([k, v]), window)
+        # The fused kernels never form the pattern. They also have no second derivative, which
+        # those who work in float64 may want more than speed.
+        if self.hook_pattern.is_hooked or q.dtype == torch.float64:
+            scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])
+            scores = upcast(scores).masked_fill(~_visible(q, k, window), -torch.inf)
+            pattern = self.hook_pattern(scores.softmax(-1))
+            return torch.einsum("bhqk,bkhd->bqhd", pattern.to(v.dtype), v)
+        if q.shape[1] == k.shape[1]:
+            return window_attention(q, k, v, window) if window else causal_attention(q, k, v)
+        mask = None if q.shape[1] == 1 else _visible(q, k, window)  # one new token sees every key
+        q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+        return _fused(q, k, v, mask).transpose(1, 2)
 
 
-def _scaled_dot_product(
+def _visible(q: Tensor, k: Tensor, window: int | None) -> Tensor:
+    """Say which keys each query sees, (query, key), if the last of both are one token's."""
+    key_at = torch.arange(k.shape[1], device=k.device)
+    age = key_at[-q.shape[1] :, None] - key_at
+    return (age >= 0) & (age < window) if window else age >= 0
+
+
+def _extend(cache: LayerCache, added: Tensor, window: int | None) -> Tensor:
+    """Store stacked keys and values, and return them after the earlier ones that are in sight."""
+    start, cache.length = cache.length, cache.length + added.shape[2]
+    if window:
+        in_sight = added if cache.stored is None else torch.cat([cache.stored, added], dim=2)
+        cache.stored = in_sight[:, :, max(0, in_sight.shape[2] - window + 1) :].clone()
+        return in_sight
+    if cache.stored is None:
+        _, batch, _, heads, head_dim = added.shape
+        cache.stored = added.new_empty(2, batch, heads, cache.capacity, head_dim).transpose(2, 3)
+    cache.stored[:, :, start : cache.length] = added
+    return cache.stored[:, :, : cache.length]
+
+
+def _fused(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, is_causal: bool = False
 ) -> Tensor:
     # With small heads, the CPU's bf16 kernel takes up to five times as long as its float32 one.
@@ -53,31 +70,15 @@ def _scaled_dot_product(
     return F.scaled_dot_product_attention(a, b, c, mask, is_causal=is_causal).to(q.dtype)
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, dtype: torch.dtype, past: LayerCache | None
-) -> Tensor:
-    """(batch, length, heads, head_dim), in and out."""
-    q, k, v = (part.to(dtype).transpose(1, 2) for part in (q, k, v))
-    if past:
-        k, v = _extended(past, k, v)
-    is_whole = q.shape == k.shape  # a single new token sees every key
-    return _scaled_dot_product(q, k, v, is_causal=is_whole).transpose(1, 2)
+def causal_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+    return _fused(q, k, v, is_causal=True).transpose(1, 2)
 
 
-def window_attention(
-    q: Tensor, k: Tensor, v: Tensor, window: int, past: LayerCache | None
-) -> Tensor:
-    """Each token sees the last `window`, its own among them. Shapes are as in `attention`."""
+def window_attention(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    """Let each token see the last `window`, its own among them, in time linear in the length."""
     length = q.shape[1]
     q, k, v = (part.transpose(1, 2) for part in (q, k, v))
-    if past:
-        earlier, pair = past.stored, torch.stack([k, v])
-        if earlier is not None and length > 1:
-            raise ValueError("after the prompt, tokens come one at a time")
-        pair = pair if earlier is None else torch.cat([earlier, pair], dim=-2)
-        past.stored, past.length = pair[..., -window:, :].clone(), past.length + length
-        if length == 1:
-            return _scaled_dot_product(q, past.stored[0], past.stored[1]).transpose(1, 2)
 
     # A block of `window` queries needs only its own keys and the block's before.
     def blocks(part: Tensor, size: int) -> Tensor:
@@ -90,7 +91,5 @@ def window_attention(
     key_at = starts + torch.arange(-window, window, device=q.device)
     age = starts + torch.arange(window, device=q.device)[:, None] - key_at
     is_seen = (key_at >= 0) & (age >= 0) & (age < window)
-    heads = _scaled_dot_product(
-        queries, blocks(k, 2 * window), blocks(v, 2 * window), is_seen[None]
-    )
+    heads = _fused(queries, blocks(k, 2 * window), blocks(v, 2 * window), is_seen[None])
     return heads.flatten(1, 2)[:, :length].unflatten(0, q.shape[:2]).transpose(1, 2)

@@ -31,7 +31,7 @@ from slotstack.model import load
 from slotstack.trainer.errors import JobError, RunFailed
 from slotstack.trainer.run.folder import RunFolder
 
-FORMAT_1 = Path(__file__).parent / "format_1"
+FORMAT_1 = Path(__file__).parent.parent / "format_1"
 
 
 @pytest.fixture(scope="module")

@@ -15,9 +15,8 @@ from helpers import batch_hashes, invoke, open_corpus, sentences, tokenizer_json
 
 from slotstack.data import cache
 from slotstack.data.errors import DataError
-from slotstack.data.formats import chunks as pieces
-from slotstack.data.formats import llmc
-from slotstack.data.formats import text as texts
+from slotstack.data.formats import chunks, llmc
+from slotstack.data.formats.text import MAX_DOCUMENT_CHARACTERS
 from slotstack.data.settings import DataSettings
 from slotstack.data.sources.listing import find_source
 from slotstack.data.tokenizer import load_tokenizer
@@ -28,7 +27,7 @@ TEXTS = [*sentences(1200), 'a "quoted", two-line;\ntext\twith\u2028more', " padd
 def documents(source, **settings):
     corpus = open_corpus(source, **settings)
     found = [
-        d for f in corpus.source.files for piece in corpus.pieces(f) for d in piece.documents()
+        d for f in corpus.source.files for chunk in corpus.chunks(f) for d in chunk.documents()
     ]
     return [bytes(document.tolist()).decode() for document in found]
 
@@ -86,8 +85,8 @@ SAVED = {
 def test_how_a_corpus_was_saved_changes_nothing(tmp_path, monkeypatch, name, is_large):
     expected = batch_hashes(write_jsonl(tmp_path / "clean.jsonl", TEXTS))
     if is_large:
-        monkeypatch.setattr(pieces, "_IN_MEMORY_BYTES", 0)
-        monkeypatch.setattr(pieces, "_MAX_ROW_GROUP_BYTES", 1000)
+        monkeypatch.setattr(chunks, "_IN_MEMORY_BYTES", 0)
+        monkeypatch.setattr("slotstack.data.formats.parquet._MAX_ROW_GROUP_BYTES", 1000)
     (tmp_path / name).write_bytes(SAVED[name])
     assert documents(tmp_path / name) == TEXTS
     assert batch_hashes(tmp_path / name) == expected
@@ -169,7 +168,7 @@ def test_a_missing_source_is_named(tmp_path):
 
 
 def test_a_document_may_be_long_but_not_without_limit(tmp_path):
-    longest = "x" * texts.MAX_DOCUMENT_CHARACTERS
+    longest = "x" * MAX_DOCUMENT_CHARACTERS
     assert documents(write_jsonl(tmp_path / "a.jsonl", [longest])) == [longest]
     with pytest.raises(DataError, match="line 2: a document is over 16,777,216 characters"):
         documents(write_jsonl(tmp_path / "b.jsonl", ["x", longest + "x"]))
@@ -177,13 +176,13 @@ def test_a_document_may_be_long_but_not_without_limit(tmp_path):
 
 def test_the_cache_follows_a_changed_file_and_stays_bounded(tmp_path, monkeypatch):
     monkeypatch.setenv("SLOTSTACK_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(pieces, "_IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(chunks, "_IN_MEMORY_BYTES", 0)
     monkeypatch.setattr(cache, "LIMIT_BYTES", 1)
     first = open_corpus(write_jsonl(tmp_path / "a.jsonl", ["old"]))
-    (piece,) = first.pieces(first.source.files[0])
+    (chunk,) = first.chunks(first.source.files[0])
     assert documents(write_jsonl(tmp_path / "a.jsonl", ["new"])) == ["new"]
     assert len(list((tmp_path / "cache/pieces").iterdir())) == 1
-    assert piece.documents()[0].tolist() == list(b"old")  # evicted, and still open
+    assert chunk.documents()[0].tolist() == list(b"old")  # evicted, and still open
 
 
 @pytest.fixture

@@ -133,7 +133,10 @@ def test_a_run_stays_on_its_first_revision_and_tokenizer(hub, tmp_path):
 def test_a_long_outage_saves_and_can_be_resumed(hub, local_copy, tmp_path):
     hub.publish("lab/web", REPO)
     long_run = ["train.batch_tokens=8192", "train.micro_batch=256", "train.steps=25"]
-    hub.outage = (3 + 15 + 30 + 22, 10_000)  # footers, validation, survey, a block and a half
+    hub.outage = (
+        3 + 15 + 30 + 22,
+        10_000,
+    )  # footers, validation, corpus_statistics, a block and a half
     result = command(
         "train", "tiny", *small(tmp_path / "run", SOURCE, *long_run, "data.outage_minutes=0.01")
     )

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slotstack.data.errors import DataError
-from slotstack.data.order.held_out import hold_out, survey
+from slotstack.data.order.held_out import corpus_statistics, hold_out
 from slotstack.data.order.stream import Order, training_batches
 from slotstack.data.seeding import SeededGenerator
 from slotstack.trainer.step import Split
@@ -66,13 +66,13 @@ def test_a_pass_has_each_training_document_once(files, row_group, rows, context,
     texts = sentences(120)
     with tempfile.TemporaryDirectory() as folder:
         lay_out(Path(folder), texts, files, row_group)
-        order, deliveries = Order(seed, rows), []
+        order, batches = Order(seed, rows), []
         for steps, ranks in [*launches, (None, 2)]:
             corpus = open_corpus(folder, context=context, probe_rate=0)  # as a new process would
-            for delivery in islice(until_the_end(corpus, order), steps):
-                deliveries.append(delivery)
-                order = Order(seed, rows, delivery.cursor_after, delivery.step + 1)
-                whole = torch.from_numpy(delivery.batch.targets)
+            for batch in islice(until_the_end(corpus, order), steps):
+                batches.append(batch)
+                order = Order(seed, rows, batch.cursor_after, batch.step + 1)
+                whole = torch.from_numpy(batch.targets)
                 shares = [
                     Split.even(r, ranks, rows, 2).micro_batches(whole, whole) for r in range(ranks)
                 ]
@@ -80,10 +80,10 @@ def test_a_pass_has_each_training_document_once(files, row_group, rows, context,
                 assert sorted(row for row in taken if row[0] >= 0) == sorted(whole.tolist())
         unbroken = list(until_the_end(corpus, Order(seed, rows)))
         validation = hold_out(corpus)
-        budget = survey(corpus, validation)
+        budget = corpus_statistics(corpus, validation)
 
-    assert [each.batch_hash for each in deliveries] == [each.batch_hash for each in unbroken]
-    tokens = stream_of([delivery.batch for delivery in deliveries])
+    assert [each.batch_hash for each in batches] == [each.batch_hash for each in unbroken]
+    tokens = stream_of(batches)
     trained, cut_off = documents_in(tokens)
     everything = {text.encode() for text in texts}
     arrays = {text: np.frombuffer(text, np.uint8).astype("<u2") for text in everything}
@@ -107,20 +107,20 @@ def test_each_row_knows_the_documents_that_it_came_from(at, rows, mix_steps):
         resumed = next(until_the_end(corpus, Order(0, rows, before[at].cursor_after, at + 2)))
     assert resumed.batch_hash == before[-1].batch_hash
     assert resumed.origins.tolist() == before[-1].origins.tolist()
-    for delivery in before:
-        for row, (inputs, targets) in enumerate(zip(*vars(delivery.batch).values(), strict=True)):
+    for batch in before:
+        for row, (inputs, targets) in enumerate(zip(batch.inputs, batch.targets, strict=True)):
             window = np.append(inputs, targets[-1])
             parts = np.split(window, np.flatnonzero(window[1:] == END) + 1)
-            for part, (file, piece, document) in zip(parts, delivery.origins_of(row), strict=True):
+            for part, (file, chunk, document) in zip(parts, batch.origins_of(row), strict=True):
                 assert file == "a.parquet"
-                assert bytes(part[part != END].tolist()) in texts[3 * piece + document].encode()
+                assert bytes(part[part != END].tolist()) in texts[3 * chunk + document].encode()
 
 
 def test_mixing_steps_deals_the_same_sequences_in_another_order(corpus):
     def rows(mix_steps):
         opened = open_corpus(corpus, probe_rate=0, mix_steps=mix_steps)
-        deliveries = islice(until_the_end(opened, Order(0, 3)), 8)
-        return [row for each in deliveries for row in each.batch.targets.tolist()]
+        batches = islice(until_the_end(opened, Order(0, 3)), 8)
+        return [row for each in batches for row in each.targets.tolist()]
 
     mixed, plain = rows(4), rows(1)
     for group in (slice(0, 12), slice(12, 24)):
@@ -134,7 +134,7 @@ def test_a_second_pass_comes_only_when_asked_for_and_in_a_new_order(tmp_path):
         for passes in (1, 2)
     )
     assert len(twice) in (2 * len(once), 2 * len(once) + 1)
-    trained, _ = documents_in(stream_of([delivery.batch for delivery in twice]))
+    trained, _ = documents_in(stream_of(twice))
     size = len(set(trained))
     assert len(set(trained[:size])) == size
     assert not set(pairwise(trained[:20])) & set(pairwise(trained[size : size + 20]))
@@ -149,9 +149,7 @@ def test_a_second_pass_comes_only_when_asked_for_and_in_a_new_order(tmp_path):
 def test_a_copy_of_a_validation_document_is_not_trained_on(tmp_path):
     corpus = open_corpus(write_jsonl(tmp_path / "a.jsonl", sentences(60) * 3), probe_rate=0)
     held, _ = documents_in(stream_of([hold_out(corpus).text]))
-    trained, _ = documents_in(
-        stream_of([each.batch for each in until_the_end(corpus, Order(0, 1))])
-    )
+    trained, _ = documents_in(stream_of(list(until_the_end(corpus, Order(0, 1)))))
     assert held and trained and not set(held) & set(trained)
 
 
@@ -178,7 +176,9 @@ def test_the_prior_is_the_add_one_frequency_of_training_text(tmp_path):
     trained = b"cd" if validation.text.targets[0, 0] == ord("a") else b"ab"
     expected = np.ones(320)
     expected[[*trained, END]] += 1
-    np.testing.assert_allclose(np.exp(survey(corpus, validation).log_frequencies), expected / 323)
+    np.testing.assert_allclose(
+        np.exp(corpus_statistics(corpus, validation).log_frequencies), expected / 323
+    )
 
 
 def test_a_large_sources_tokens_are_estimated_from_a_sample(tmp_path, monkeypatch):
@@ -190,7 +190,7 @@ def test_a_large_sources_tokens_are_estimated_from_a_sample(tmp_path, monkeypatc
             table.slice(1000 * number, 1000), tmp_path / f"{number}.parquet", row_group_size=100
         )
     corpus = open_corpus(tmp_path)
-    found = survey(corpus, hold_out(corpus))
+    found = corpus_statistics(corpus, hold_out(corpus))
     assert not found.is_exact
     assert found.training_tokens == pytest.approx(sum(len(t.encode()) + 1 for t in texts), rel=0.02)
 

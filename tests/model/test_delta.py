@@ -5,14 +5,15 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from steps import fast_step, plain_step, relative_errors
 from torch._dynamo.utils import counters
 
 from slotstack.model import DeltaConfig, DeltaLM, TransformerConfig, ZeroPointConfig, build
 from slotstack.model.catalog import build_on_meta
 from slotstack.model.fast import loss
-from slotstack.model.fast.jit import compiled, eager
-from slotstack.model.plain import plain_logits
-from slotstack.trainer.step import Split, StepLoss
+from slotstack.model.fast.delta import FastDelta
+from slotstack.model.fast.jit import eager
+from slotstack.trainer.step import FastStepLoss, Split, StepLoss
 
 VOCAB = 64
 
@@ -31,20 +32,32 @@ def tokens(rows=3, length=12, seed=0):
     return torch.randint(VOCAB, (2, rows, length), generator=torch.Generator().manual_seed(seed))
 
 
-def plain_step(model, inputs, targets):
-    value = F.cross_entropy(plain_logits(model, inputs).flatten(0, 1).double(), targets.flatten())
-    return value, torch.autograd.grad(value, list(model.parameters()))
+def as_in_the_manual(model, idx):
+    """Follow docs/models.md with none of the package's layers, which the fast path shares."""
 
+    def rms(z):
+        return F.rms_norm(z, z.shape[-1:], eps=1e-6)
 
-def fast_step(model, inputs, targets, dtype, jit=eager, micro_batch=2):
-    value = StepLoss(model, Split(0, 1, micro_batch), dtype, jit)(inputs, targets)
-    return value, torch.autograd.grad(value, list(model.parameters()))
+    def rope(z):  # each pair of a head's halves is one complex number
+        half = z.shape[-1] // 2
+        angles = torch.arange(z.shape[-2])[:, None] / 1e4 ** (torch.arange(half).double() / half)
+        turned = torch.complex(z[..., :half], z[..., half:]) * (1j * angles).exp()
+        return torch.cat([turned.real, turned.imag], dim=-1)
 
-
-def relative_errors(gradients, reference):
-    return torch.stack(
-        [(a - b).norm() / b.norm() for a, b in zip(gradients, reference, strict=True)]
-    )
+    slots = [h := model.config.width**0.5 * model.embedding[idx]]
+    for p in model.layers:
+        q, k, v = (model.by_head(h @ matrix.T).transpose(1, 2) for matrix in (p.q, p.k, p.v))
+        before, after = (
+            (rms, torch.clone) if model.config.head_norm == "value" else (torch.clone, rms)
+        )
+        heads = F.scaled_dot_product_attention(
+            rope(rms(q)), rope(rms(k)), before(v), is_causal=True
+        )
+        slots.append(after(heads).transpose(1, 2).flatten(2))
+        gate = (torch.cat(slots[:-1], dim=-1) * p.gate_gain) @ p.gate.T
+        ffn = (gate * ((slots[-1] * p.up_gain) @ p.up.T)) @ p.down.T
+        h = slots[0] + ffn
+    return (rms(ffn) * model.final_gain) @ model.embedding.T + model.head_bias
 
 
 def test_the_default_model_is_the_cards():
@@ -76,7 +89,7 @@ def test_the_fast_path_is_the_plain_one(layers, head_dim, head_norm, rows, lengt
     model = small_model(layers=layers, head_dim=head_dim, head_norm=head_norm)
     inputs, targets = tokens(rows, length)
     exactly = {"rtol": 0, "atol": 1e-9}
-    torch.testing.assert_close(model(inputs), plain_logits(model, inputs), **exactly)
+    torch.testing.assert_close(model(inputs), as_in_the_manual(model, inputs), **exactly)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loss, "chunk_tokens", lambda _: 7)
         fast = fast_step(model, inputs, targets, torch.float64, micro_batch=micro_batch)
@@ -84,22 +97,22 @@ def test_the_fast_path_is_the_plain_one(layers, head_dim, head_norm, rows, lengt
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("jit", [eager, compiled])
-def test_bf16_is_as_near_the_truth_as_plain_autocast(jit, device):
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_bf16_is_as_near_the_truth_as_plain_autocast(is_compiled, device):
     torch.compiler.reset()
     inputs, targets = tokens(4, 32).to(device)
     true_loss, truth = plain_step(small_model(device=device), inputs, targets)
     model = small_model(torch.float32, device)
     with torch.autocast(device, torch.bfloat16):
         autocast_errors = relative_errors(plain_step(model, inputs, targets)[1], truth)
-    value, gradients = fast_step(model, inputs, targets, torch.bfloat16, jit)
+    value, gradients = fast_step(model, inputs, targets, torch.bfloat16, is_compiled)
     assert value.item() == pytest.approx(true_loss.item(), abs=0.01)
     errors = relative_errors(gradients, truth)
     assert errors.max() < 0.1
     assert errors.mean() < 1.5 * autocast_errors.mean()
-    weights = model.weights(torch.bfloat16)
-    logits = model.logits(weights, model.features(weights, inputs))
-    assert relative_errors([logits], [plain_logits(model, inputs)]) < 0.02
+    weights = (path := FastDelta(model, torch.bfloat16, eager)).weights()
+    logits = path.features(weights, inputs) @ weights["head"].T + weights["head_bias"]
+    assert relative_errors([logits], [model(inputs)]) < 0.02
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -107,31 +120,32 @@ def test_the_compiled_step_is_right_and_compiles_once(device):
     torch.compiler.reset()
     model = small_model(torch.float32, device)
     inputs, targets = tokens(4).to(device)
-    fast = fast_step(model, inputs, targets, torch.float32, compiled)
+    fast = fast_step(model, inputs, targets, torch.float32, is_compiled=True)
     torch.testing.assert_close(fast, plain_step(model, inputs, targets), check_dtype=False)
     with torch.compiler.set_stance("fail_on_recompile"):  # a short last pass
-        fast_step(model, inputs[:3], targets[:3], torch.float32, compiled)
+        fast_step(model, inputs[:3], targets[:3], torch.float32, is_compiled=True)
     graphs = counters["stats"]["unique_graphs"]
     deeper = small_model(torch.float32, device, layers=12)
-    fast_step(deeper, inputs, targets, torch.float32, compiled)
+    fast_step(deeper, inputs, targets, torch.float32, is_compiled=True)
     assert counters["stats"]["unique_graphs"] - graphs <= 4  # those that take all layers at once
 
 
 @pytest.mark.parametrize("config", [DeltaConfig, TransformerConfig, ZeroPointConfig])
 def test_each_layers_gradients_are_handed_over_before_the_next_is_computed(config):
     model, events = build(config(width=16, layers=3, head_dim=8), VOCAB), []
-    write = model.write
+    step = FastStepLoss(model, Split(0, 1, 2), torch.float32)
+    attend = step.path.attend
 
     def watched(weights, k, *rest):
-        slot = write(weights, k, *rest)
+        slot = attend(weights, k, *rest)
         slot.register_hook(lambda _: events.append(k))
         return slot
 
-    model.write = watched
+    step.path.attend = watched
     for k, layer in enumerate(model.layers, start=1):
         for parameter in layer.parameters():
             parameter.register_post_accumulate_grad_hook(lambda _, k=k: events.append(-k))
-    StepLoss(model, Split(0, 1, 2), torch.float32, eager)(*tokens(4)).backward()
+    step(*tokens(4)).backward()
     assert [event for event, _ in groupby(events)] == [3, 2, 1, 3, -3, 2, -2, 1, -1]
 
 
@@ -145,20 +159,24 @@ def test_no_position_sees_a_later_one(position):
     assert (before != after).any(dim=-1)[:, position:].all()
 
 
+@pytest.mark.parametrize("kind", [StepLoss, FastStepLoss])
 @given(rows=st.integers(1, 9), ranks=st.integers(1, 4), most=st.integers(1, 4))
-def test_any_split_over_ranks_gives_the_batchs_loss(rows, ranks, most):
+def test_any_split_over_ranks_gives_the_batchs_loss_and_gradient(kind, rows, ranks, most):
     model, (inputs, targets) = small_model(), tokens(rows)
     splits = [Split.even(rank, ranks, rows, most) for rank in range(ranks)]
-    losses = [StepLoss(model, split, torch.float64, eager)(inputs, targets) for split in splits]
+    total = sum(kind(model, split, torch.float64)(inputs, targets) for split in splits)
     assert splits[0].micro_batch <= most
-    torch.testing.assert_close(torch.stack(losses).sum(), plain_step(model, inputs, targets)[0])
+    gradients = torch.autograd.grad(total, list(model.parameters()))
+    torch.testing.assert_close((total, gradients), plain_step(model, inputs, targets))
 
 
-def test_scores_are_each_positions_loss_and_margin():
+@pytest.mark.parametrize("kind", [StepLoss, FastStepLoss])
+def test_scores_are_each_positions_loss_and_margin(kind, monkeypatch):
+    monkeypatch.setattr("slotstack.model.scoring.chunk_tokens", lambda _: 7)
     model, (inputs, targets) = small_model(), tokens()
-    logits = plain_logits(model, inputs)
+    logits = model(inputs)
     targets[0] = logits[0].argmax(-1)
-    losses, margins = model.scores(model.weights(torch.float64), inputs, targets, eager)
+    losses, margins = kind(model, Split(0, 1, 3), torch.float64).scorer()(inputs, targets)
     torch.testing.assert_close(losses, F.cross_entropy(logits.mT, targets, reduction="none"))
     assert torch.equal(margins > 0, logits.argmax(-1) == targets)
     torch.testing.assert_close(margins[0], -logits[0].topk(2).values.diff()[:, 0])
@@ -179,7 +197,7 @@ def test_intervening_replaces_one_head():
     zeroed = model.intervene(inputs, [(2, 1, None)])
     with torch.no_grad():
         model.layers[1].v[8:16] = 0
-    torch.testing.assert_close(zeroed, plain_logits(model, inputs))
+    torch.testing.assert_close(zeroed, model(inputs))
     assert not torch.allclose(zeroed, logits)
 
 

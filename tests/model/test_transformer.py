@@ -10,16 +10,15 @@ import torch.nn.functional as F
 from helpers import assert_same_run, column, invoke, metrics, tokenizer_json, train, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
+from steps import fast_step, in_parts, plain_step, relative_errors
 
 from slotstack.model import DeltaConfig, TransformerConfig, build, load
 from slotstack.model.catalog import build_on_meta
-from slotstack.model.fast.jit import compiled, eager
 from slotstack.model.generation import generate
-from slotstack.model.layers.attention import LayerCache
 from slotstack.trainer.config.changes import differences
 from slotstack.trainer.config.job_file import load_job
 from slotstack.trainer.errors import JobError
-from slotstack.trainer.step import Split, StepLoss
+from slotstack.trainer.step import FastStepLoss, Split
 
 KINDS = {"slotstack": DeltaConfig, "transformer": TransformerConfig}
 
@@ -86,22 +85,23 @@ def test_the_baseline_learns_from_the_same_batches_and_resumes_exactly(runs, cor
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_the_baselines_compiled_bf16_step_is_its_eager_one(runs, device):
+def test_the_baselines_compiled_bf16_step_is_near_the_plain_one(runs, device):
     torch.compiler.reset()
     model = load(runs / "transformer-export", device)
     batch = torch.randint(261, (2, 4, 32), generator=torch.Generator().manual_seed(0)).to(device)
-    exact, fast = (
-        torch.autograd.grad(
-            StepLoss(model, Split(0, 1, 2), dtype, jit)(*batch), [*model.parameters()]
-        )
-        for dtype, jit in [(torch.float32, eager), (torch.bfloat16, compiled)]
-    )
-    assert max((a - b).norm() / b.norm() for a, b in zip(fast, exact, strict=True)) < 0.05
+    _, fast = fast_step(model, *batch, torch.bfloat16, is_compiled=True)
+    assert relative_errors(fast, plain_step(model, *batch)[1]).max() < 0.05
+
+
+def test_the_baselines_fast_path_is_the_plain_one(runs):
+    model = load(runs / "transformer-export").double()
+    batch = torch.randint(261, (2, 5, 32), generator=torch.Generator().manual_seed(0))
+    fast = fast_step(model, *batch, torch.float64)
+    torch.testing.assert_close(fast, plain_step(model, *batch), rtol=0, atol=1e-9)
 
 
 def test_transformers_opens_the_export_as_llama(runs):
     transformers = pytest.importorskip("transformers")
-    from slotstack.model.llama import tensor_name
 
     llama = transformers.AutoModelForCausalLM.from_pretrained(runs / "transformer-export")
     assert isinstance(llama, transformers.LlamaForCausalLM)
@@ -110,9 +110,9 @@ def test_transformers_opens_the_export_as_llama(runs):
     logits = llama(inputs).logits
     torch.testing.assert_close(ours(inputs), logits, rtol=0, atol=1e-4)
     F.cross_entropy(logits.mT, targets).backward()
-    StepLoss(ours, Split(0, 1, 2), torch.float32, eager)(inputs, targets).backward()
+    FastStepLoss(ours, Split(0, 1, 2), torch.float32)(inputs, targets).backward()
     for name, parameter in ours.named_parameters():
-        torch.testing.assert_close(parameter.grad, llama.get_parameter(tensor_name(name)).grad)
+        torch.testing.assert_close(parameter.grad, llama.get_parameter(ours.export_name(name)).grad)
     tokenizer = transformers.AutoTokenizer.from_pretrained(runs / "transformer-export")
     assert tokenizer("the the!", add_special_tokens=False).input_ids == [257, 258, 0]
 
@@ -122,11 +122,9 @@ def test_transformers_opens_the_export_as_llama(runs):
 def test_cached_decoding_is_the_full_forward_pass(kind, prompt):
     torch.manual_seed(prompt)
     model = build(KINDS[kind](width=32, layers=3, head_dim=8), 64).double()
-    idx, weights = torch.randint(64, (2, 12)), model.fold()
-    past = [LayerCache(12) for _ in model.layers]
-    parts = idx.split([prompt] + [1] * (12 - prompt), dim=1)
-    features = torch.cat([model.features(weights, part, past=past) for part in parts], dim=1)
-    torch.testing.assert_close(model.logits(weights, features), model(idx), rtol=0, atol=1e-9)
+    idx = torch.randint(64, (2, 12))
+    stepped, _ = in_parts(model, idx, [prompt] + [1] * (12 - prompt))
+    torch.testing.assert_close(stepped, model(idx), rtol=0, atol=1e-9)
 
     text = seen = idx[0, :prompt].tolist()
     for token in islice(generate(model, text, context=12, choices=60), 30):

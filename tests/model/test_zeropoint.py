@@ -10,17 +10,14 @@ import torch
 from helpers import assert_same_run, invoke, open_corpus, train
 from hypothesis import given
 from hypothesis import strategies as st
-from test_model import fast_step, plain_step, relative_errors
+from steps import fast_step, in_parts, plain_step, relative_errors
 
 from slotstack.data.errors import DataError
 from slotstack.data.order.held_out import hold_out, leading_documents
 from slotstack.data.tokenizer import CharTokenizer
 from slotstack.model import ZeroPointConfig, ZeroPointLM, load
 from slotstack.model.catalog import build_on_meta
-from slotstack.model.fast.jit import compiled
 from slotstack.model.generation import generate
-from slotstack.model.layers.attention import LayerCache
-from slotstack.model.plain import plain_logits
 from slotstack.tools.experiments.measures import recall
 from slotstack.tools.runs.trained import Trained
 from slotstack.trainer.config.job_file import load_job
@@ -47,12 +44,8 @@ def tokens(length, rows=2):
     return torch.randint(20, (2, rows, length), generator=torch.Generator().manual_seed(0))
 
 
-@torch.no_grad()
 def token_by_token(model, idx, prompt=1):
-    weights, past = model.fold(), [LayerCache(idx.shape[1]) for _ in model.layers]
-    parts = idx.split([prompt] + [1] * (idx.shape[1] - prompt), dim=1)
-    features = torch.cat([model.features(weights, part, past=past) for part in parts], dim=1)
-    return model.logits(weights, features), past
+    return in_parts(model, idx, [prompt] + [1] * (idx.shape[1] - prompt))
 
 
 def test_the_papers_sizes():
@@ -67,14 +60,33 @@ def test_the_papers_sizes():
 
 
 def test_the_two_forms_agree_under_all_64_switch_settings():
-    idx, seen = tokens(300, rows=1)[0], set()
+    (idx, targets), seen = tokens(300, rows=1), set()
     for values in product([True, False], repeat=6):
         model = small_model(**dict(zip(SWITCHES, values, strict=True)))
         chunked = model(idx)
         torch.testing.assert_close(token_by_token(model, idx)[0], chunked, rtol=0, atol=1e-8)
-        torch.testing.assert_close(plain_logits(model, idx), chunked, rtol=0, atol=1e-5)
+        fast = fast_step(model, idx, targets, torch.float64, micro_batch=1)
+        torch.testing.assert_close(fast, plain_step(model, idx, targets), rtol=0, atol=1e-9)
         seen.add((chunked.sum().item(), model.parameter_count()))
     assert len(seen) == 64  # every switch does something
+
+
+@pytest.mark.parametrize("learned", [True, False])
+@pytest.mark.parametrize(("tiered", "ends"), [(True, [1.5, 64]), (False, [9.8, 9.8])])
+def test_the_half_lives_start_as_the_paper_says(learned, tiered, ends):
+    decay = small_model(learned_decay=learned, tiered=tiered).layers[0].log_decay().exp()
+    assert (decay[1, [0, -1]] ** torch.tensor(ends)).tolist() == pytest.approx([0.5, 0.5], 1e-3)
+
+
+def test_the_hybrid_attends_to_the_last_32_tokens():
+    _, cache = small_model(mixer="hybrid").run_with_cache(tokens(50)[0])
+    assert cache["layers.1.hook_pattern"][0, 0, 40].nonzero().flatten().tolist() == [*range(9, 41)]
+
+
+def test_positions_are_the_usual_sinusoids():
+    model, idx = small_model(positions=True), tokens(9)[0]
+    added = (model.run(idx, keep_slots=True)[1][0] - model.embedding[idx])[0, 7]
+    assert added[[0, 1, 4]].tolist() == pytest.approx([math.sin(7), math.cos(7), math.sin(0.7)])
 
 
 @given(st.sampled_from(MIXERS), st.booleans(), st.integers(1, 200), st.data())
@@ -93,7 +105,7 @@ def test_the_compiled_hybrid_in_bf16_is_near_the_truth(device):
     inputs, targets = tokens(256).to(device)
     true_loss, truth = plain_step(small_model(mixer="hybrid").to(device), inputs, targets)
     model = small_model(torch.float32, mixer="hybrid").to(device)
-    value, gradients = fast_step(model, inputs, targets, torch.bfloat16, compiled)
+    value, gradients = fast_step(model, inputs, targets, torch.bfloat16, is_compiled=True)
     assert value.item() == pytest.approx(true_loss.item(), abs=0.01)
     # Attention does not depend on its keys' bias, whose true gradient is thus zero.
     kept = [n for n, (name, _) in enumerate(model.named_parameters()) if "key.bias" not in name]
@@ -161,7 +173,7 @@ def port(golden):
 
 
 def test_a_port_meets_the_golden_file():
-    stored = (Path(__file__).parent / "golden/zeropoint.json").read_text()
+    stored = (Path(__file__).parent.parent / "golden/zeropoint.json").read_text()
     for golden in map(json.loads, (stored, invoke("golden"))):
         logits, states = zip(*port(golden), strict=True)
         np.testing.assert_allclose(logits, golden["logits"], atol=1e-10)
@@ -223,7 +235,7 @@ def test_recall_is_scored_on_the_first_question():
     class Oracle(ZeroPointLM):
         """Looks a key up if it is among the first two, and knows nothing after one answer."""
 
-        def scores(self, weights, idx, targets, jit):
+        def scores(self, idx, targets):
             margins = -torch.ones(idx.shape)
             for row, ids in enumerate(idx.tolist()):
                 at = ids.index(mark) + 1

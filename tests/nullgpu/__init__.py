@@ -2,7 +2,7 @@
 
 The C files in runtime/ are preloaded in the place of the CUDA runtime, the driver, cuBLAS and NCCL.
 Above them everything is real: argument checks, the allocator, the choice of attention kernel,
-Inductor, Triton's compiler, c10d and DeepSpeed. That shows crashes and counts, but no value or time.
+Inductor, Triton's compiler, c10d and DeepSpeed. That shows crashes and counts, not values or times.
 
     python tests/nullgpu COMMAND...
 

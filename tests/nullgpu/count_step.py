@@ -18,29 +18,29 @@ from slotstack.tools.bench.trial import train_quietly, trial_job
 from slotstack.trainer import memory
 from slotstack.trainer.config.job_file import load_job
 from slotstack.trainer.distributed.ranks import Ranks
-from slotstack.trainer.loop import Trainer
+from slotstack.trainer.run.context import Run
 
 WARM_STEPS = 11  # DistributedDataParallel times its first ten, and waits for that
 
 
 def count_between_batches(job):
     """Count all that the loop does from asking for one batch to asking for the next."""
-    wait_for_batch, counting, counts = Trainer._wait_for_batch, ExitStack(), []
+    next_batch, counting, counts = Run.next_batch, ExitStack(), []
 
-    def watched(trainer):
-        if trainer._step == WARM_STEPS:
+    def watched(run):
+        if run.step == WARM_STEPS:
             counts.append(counting.enter_context(counted()))
         elif counts:
             counting.close()
-            finish(job, trainer._engine, *counts)
-        return wait_for_batch(trainer)
+            finish(job, run.engine, *counts)
+        return next_batch(run)
 
-    Trainer._wait_for_batch = watched
+    Run.next_batch = watched
 
 
 def finish(job, engine, step):
     """Tell a pass from the rest of the step, by counting a step with twice as many passes."""
-    model, loss = engine.model, engine.step_loss
+    loss = engine.step_loss
     passes, rows = loss.split.accumulation_steps(job.batch_rows), loss.split.micro_batch
     step |= {"micro_batch": rows, "graphs": counters["stats"]["unique_graphs"]}
     step["peak_bytes"] = torch.cuda.max_memory_allocated()
@@ -50,8 +50,7 @@ def finish(job, engine, step):
     for key in ("eager_bytes", "eager_launches", "triton_bytes", "triton_launches"):
         step[f"{key}_a_pass"] = (doubled[key] - step[key]) / passes
         step[f"{key}_once"] = 2 * step[key] - doubled[key]
-    kept = memory.sequence_bytes(model, loss.dtype, job.data.context, job.train.recompute)
-    step["estimated_bytes"] = memory.fixed_bytes(model, loss.dtype, job.train.compile) + rows * kept
+    step["estimated_bytes"] = memory.needed_bytes(loss, job.data.context)
     by_rank = engine.ranks.all_gather(step)
     if engine.ranks.is_rank0:
         print(json.dumps(by_rank), file=sys.__stdout__, flush=True)
@@ -62,6 +61,6 @@ def finish(job, engine, step):
 if __name__ == "__main__":
     ranks = Ranks()
     asked, folder = load_job(sys.argv[1], sys.argv[2:]), Path(tempfile.mkdtemp(dir="."))
-    job = ranks.ask(asked, lambda job: trial_job(job, 100, 50_257, folder))
+    job = ranks.run_on_rank0(lambda: trial_job(asked, 100, 50_257, folder))
     count_between_batches(job)
     train_quietly(job, ranks)

@@ -4,11 +4,10 @@ torchrun tour.py FOLDER [key=value ...]
 """
 
 import sys
-import time
 
-from slotstack.trainer.build import train
 from slotstack.trainer.config.job_file import load_job
 from slotstack.trainer.distributed.ranks import Ranks
+from slotstack.trainer.loop import train
 from slotstack.trainer.monitoring.spikes import SpikeDetector
 
 SET_UPS = {
@@ -32,5 +31,5 @@ if __name__ == "__main__":
     for name, set_up in SET_UPS.items():
         for limit in ("run.stop_at_step=4", "run.stop_at_step=null"):
             settings = [*sys.argv[2:], *set_up, f"run.dir={sys.argv[1]}/{name}", limit]
-            train(load_job("tiny", settings), ranks, time.monotonic())
+            train(load_job("tiny", settings), ranks)
     ranks.close()

@@ -1,6 +1,7 @@
 import json
 import math
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,11 +13,10 @@ from hypothesis import strategies as st
 
 from slotstack.data.tokenizer import ByteTokenizer
 from slotstack.model import DeltaConfig, DeltaLM, TransformerConfig, ZeroPointConfig, build
-from slotstack.model.plain import plain_logits
-from slotstack.model.statistics import without
+from slotstack.model.hooks import ablated
 from slotstack.model.trace import Trace
 from slotstack.tools import analysis
-from slotstack.tools.analysis import Subject, additivity, pairs
+from slotstack.tools.analysis import Subject, additivity, estimates, pairs
 from slotstack.tools.analysis.treebank import Word, read_treebank
 from slotstack.tools.runs.trained import Trained
 from slotstack.trainer.errors import JobError
@@ -60,9 +60,9 @@ def test_zeroing_a_head_leaves_its_neighbours_and_earlier_slots_alone(config, he
 @given(st.sampled_from(CONFIGS), st.lists(any_head, min_size=1, max_size=3))
 def test_a_trace_reruns_as_the_whole_model_does(config, heads):
     model = drawn(config)
-    trace = Trace(model, weights := model.fold(), IDX, READ)
+    trace = Trace(model, IDX, READ)
     clean, edits = trace.edited(), [(*head, None) for head in heads]
-    logits = model.logits(weights, trace.edited(edits))
+    logits = model.unembed(trace.edited(edits))
     torch.testing.assert_close(logits, model.intervene(IDX, edits)[READ])
     assert torch.equal(trace.edited([(*head, trace.head(*head)) for head in heads]), clean)
     assert torch.equal(trace.edited(), clean)
@@ -71,17 +71,17 @@ def test_a_trace_reruns_as_the_whole_model_does(config, heads):
 @given(any_head)
 def test_the_direct_effect_and_a_zeroed_block_are_the_plain_ones(head):
     model, (layer, number) = drawn(CONFIGS[0]), head
-    trace = Trace(model, weights := model.fold(), IDX, READ)
+    trace = Trace(model, IDX, READ)
     _, slots = model.run(IDX, keep_slots=True)
     model.by_head(slots[layer])[:, :, number] = 0
     direct = trace.edited([(*head, None)], direct=True)
-    torch.testing.assert_close(model.logits(weights, direct), model.from_slots(slots)[READ])
-    stream = model.stream_from(weights, trace.slots[0], trace.slots[: layer + 1])
-    torch.testing.assert_close(trace.with_stream(layer, stream), trace.edited())
+    torch.testing.assert_close(model.unembed(direct), model.from_slots(slots)[READ])
+    torch.testing.assert_close(trace.rerun(layer), trace.edited())
 
-    cut = trace.with_weights(without(weights, f"{layer}.gate", slice(0, 32)), layer)
+    with ablated(model, f"layers.{layer - 1}.gate", slice(0, 32)):
+        cut = trace.rerun(layer)
     model.layers[layer - 1].gate[:, :32] = 0
-    torch.testing.assert_close(model.logits(weights, cut), plain_logits(model, IDX)[READ])
+    torch.testing.assert_close(model.unembed(cut), model(IDX)[READ])
 
 
 @pytest.mark.parametrize("shape", [(7,), (2, 12, 8), (3, 12, 32)])
@@ -190,6 +190,14 @@ def test_the_controls_remove_the_energy_that_rank_1_does(slots, seed):
     assert controls[1].norm() > 0
 
 
+def test_the_count_of_heads_that_matter_and_its_interval():
+    steady = torch.tensor([[5.0, -4.5, 0.3, 0.2]] * 30)
+    assert estimates.heads_holding_most(steady) == {"value": 2, "low": 2, "high": 2}
+    # A second head matters through one sample of 30, which a third of the resamples lack.
+    rare = torch.tensor([[1.0, 0]] * 29 + [[1.0, 30]])
+    assert estimates.heads_holding_most(rare) == {"value": 2, "low": 1, "high": 2}
+
+
 def conllu(*rows):
     lines = (row.split() for row in rows)
     return "".join(
@@ -219,7 +227,7 @@ def test_a_treebank_has_multiword_tokens_and_empty_nodes(tmp_path, start, end):
     (path := tmp_path / "a[1].conllu").write_bytes(content.encode())
     first, second = read_treebank(str(path))
     assert first.document != second.document
-    assert first.pieces == [
+    assert first.words == [
         Word("I", "PRON", 1),
         Word(" do", "AUX", 1),
         Word("n't", "PART", 1),
@@ -283,8 +291,7 @@ def test_the_command_on_a_run_a_checkpoint_and_an_export(corpus, treebank, tmp_p
     for name in ("sources", "additive"):
         assert "a transformer has none" in result["against"][name]["skipped"]
     assert result["against"]["heads"]["positions"] == result["heads"]["positions"]
-    for estimate in result["heads"]["summary"].values():
-        assert 1 <= estimate["low"] <= estimate["high"] <= 4
+    assert result["against"]["heads"]["summary"].keys() == result["heads"]["summary"].keys()
     energies = [figures["energy"] for figures in result["additive"].values()]
     assert energies[1:3] == pytest.approx(energies[:1] * 2, rel=1e-4)
     assert math.isfinite(result["margin"]["probes"]["prev"]["loss"])
@@ -298,10 +305,19 @@ def test_the_command_on_a_run_a_checkpoint_and_an_export(corpus, treebank, tmp_p
     assert "Rise in text loss when a head is zeroed" in invoke("analyze", "heads", run)
 
     subject = Subject.open(str(run))
-    with pytest.raises(ZeroDivisionError):
-        subject.sweep([lambda trace: trace.edited([(1, 0, None)]), lambda _: 1 / 0], "")
     analysis.additive(subject)
-    torch.testing.assert_close(subject.weights, checkpoint(run).model().fold(), rtol=0, atol=0)
+    for name in ("heads", "sources", "additive"):  # each is cut short while the model is altered
+        failure = [mock.DEFAULT, MemoryError]
+        with (
+            mock.patch.object(
+                subject.model, "read_out", wraps=subject.model.read_out, side_effect=failure
+            ),
+            pytest.raises(MemoryError),
+        ):
+            getattr(analysis, name)(subject)
+    stored = checkpoint(run).model()
+    torch.testing.assert_close(subject.model.state_dict(), stored.state_dict(), rtol=0, atol=0)
+    assert torch.equal(subject.model(IDX), stored(IDX))
     refused = command("analyze", "sources", baseline)
     assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
 

@@ -4,6 +4,8 @@ import pytest
 from helpers import command, invoke, small, tokenizer_json
 
 from slotstack.tools.bench.check import judge_all_reduce
+from slotstack.tools.cli import check
+from slotstack.trainer.config.job_file import load_job
 from slotstack.trainer.errors import JobError
 
 
@@ -23,8 +25,21 @@ def test_a_sound_job_passes_and_is_priced(tmp_path, corpus):
     assert " ".join(report["checks"]) == (
         "settings storage source budget wandb all-reduce compiler memory trial speed"
     )
-    assert report["cost"] == pytest.approx(20 * 224 / report["tokens_per_s"] / 3600 * 2 * 3)
+    assert f"costing {report['cost']:,.2f} at 3 a GPU-hour" in report["checks"]["speed"]["detail"]
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("done", "hours", "cost"), [(0, 27.78, 44.44), (19_073, 13.89, 22.22)])
+def test_the_main_job_at_a_known_speed_has_a_known_price(monkeypatch, done, hours, cost):
+    """Ten billion tokens at 100,000 a second take 27.8 hours, on four GPUs at 0.40 each."""
+    found = {"device": "GPU", "all_reduce": {"is_right": True, "bytes_per_s": 1}, "compiles": True}
+    found |= {"needed_bytes": 1, "usable_bytes": 2, "micro_batch": 1, "peak_bytes": 1}
+    monkeypatch.setattr(check, "on_ranks", lambda *_: (0, found | {"tokens_per_s": 100_000}))
+    job = load_job("delta_236m", ["data.tokenizer=bytes", "model.width=128"])
+    checklist = check.Checklist(job, print, facts={"resumes_from_step": done})
+    checklist.settings()
+    checklist.devices(ranks=4, steps=3, price=0.40)
+    assert [checklist.facts[key] for key in ("hours", "cost")] == pytest.approx([hours, cost], 1e-3)
 
 
 def test_each_fault_is_listed(tmp_path, corpus):

@@ -17,8 +17,9 @@ if __name__ == "__main__":
         return gradients
 
     def sabotaged(self, batch):
-        is_last = self._ranks.rank == self._ranks.world_size - 1
-        is_bad = is_last and str(self._step) in os.environ["NAN_STEPS"].split()
+        ranks = self._run.ranks
+        is_last = ranks.rank == ranks.world_size - 1
+        is_bad = is_last and str(self._run.step) in os.environ["NAN_STEPS"].split()
         GradientSums.unfold = spoiled if is_bad else unfold
         return train_on(self, batch)
 

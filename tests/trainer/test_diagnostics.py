@@ -8,7 +8,6 @@ from helpers import assert_same_run, checkpoint, metrics, open_corpus, train
 from scipy import stats
 
 from slotstack.data.order.held_out import hold_out
-from slotstack.model.plain import plain_logits
 from slotstack.model.statistics import value_overlaps
 from slotstack.trainer.monitoring.dumps import read_dumps
 from slotstack.trainer.run.folder import RunFolder
@@ -34,7 +33,7 @@ def batch(corpus):
 
 
 def loss_of(model, batch):
-    return F.cross_entropy(plain_logits(model, batch[0]).mT, batch[1])
+    return F.cross_entropy(model(batch[0]).mT, batch[1])
 
 
 def test_norm_share_and_causal_are_the_naive_figures(run, dump, batch):

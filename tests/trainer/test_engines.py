@@ -1,16 +1,14 @@
 """Real torchrun ranks under each engine."""
 
 import multiprocessing
-import time
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
 from helpers import assert_same_run, checkpoint, column, metrics, small, torchrun, train
 
-from slotstack.trainer import build
+from slotstack.trainer import loop
 from slotstack.trainer.config.job_file import load_job
-from slotstack.trainer.distributed.ranks import Ranks
 from slotstack.trainer.monitoring.dumps import read_dumps
 from slotstack.trainer.run.folder import RunFolder
 
@@ -144,5 +142,5 @@ def test_a_resume_takes_no_more_gpu_memory_than_a_fresh_start(corpus, tmp_path, 
 
 
 def peak_of_training(arguments):
-    build.train(load_job("tiny", arguments), Ranks(), time.monotonic())
+    loop.train(load_job("tiny", arguments))
     return torch.cuda.max_memory_allocated()

@@ -2,8 +2,11 @@ import ast
 
 import pytest
 from helpers import JOBS, command, small, started
+from hypothesis import given
+from hypothesis import strategies as st
 
 from slotstack.trainer.config.job_file import load_job
+from slotstack.trainer.config.yaml_io import dump_yaml, parse_yaml
 from slotstack.trainer.errors import JobError
 from slotstack.trainer.optim.schedule import Schedule
 
@@ -57,6 +60,33 @@ def test_values_mean_what_they_look_like(tmp_path):
     assert (job.checkpoint.milestone_steps, job.train.compile) == (None, False)
 
 
+@pytest.mark.parametrize("text", ["no", "on", "1.10", "007", "12:30", "2027-01-05", "4e-4", "1_0"])
+def test_text_stays_as_typed_in_a_file_and_in_the_runs_copy(tmp_path, text):
+    job = job_file(tmp_path, f"extends: tiny\nrun: {{dir: {text}}}\nwandb:\n  group: {text}")
+    assert (job.run.dir, job.wandb.group) == (text, text)
+    assert job_file(tmp_path, dump_yaml(job.model_dump())) == job
+
+
+@pytest.mark.parametrize("text", ["100", "1_00", "0100", "1e2", "+100", "0x64", "0o144", "100."])
+def test_a_number_may_be_written_in_any_of_yamls_ways(tmp_path, text):
+    assert job_file(tmp_path, f"extends: tiny\ntrain:\n  steps: {text}").train.steps == 100
+
+
+def test_anchors_merges_and_globs_are_understood(tmp_path):
+    text = (
+        "extends: tiny\nvalidation: &often {every_steps: 7}\ncheckpoint: {<<: *often, keep: 2}\n"
+        "diagnostics: {<<: *often, every_steps: 9}\ndata: {source: s3://a/b?.txt}"
+    )
+    job = job_file(tmp_path, text)
+    assert (job.checkpoint.every_steps, job.diagnostics.every_steps) == (7, 9)
+    assert job.data.source == "s3://a/b?.txt"
+
+
+@given(st.text() | st.from_regex(r"[-+.\d_exo]{1,6}", fullmatch=True) | st.floats(allow_nan=False))
+def test_what_is_written_is_read_back(value):
+    assert parse_yaml(dump_yaml({"key": value}), "") == {"key": value}
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_job_saved_on_windows(tmp_path, encoding):
     text = (JOBS / "tiny.yaml").read_text().replace("\n", "\r\n").encode(encoding)
@@ -96,7 +126,8 @@ def test_the_launcher_line_is_never_evaluated(tmp_path):
         ("optimizer:\n  lr: 0,004", "optimizer.lr should be a valid number"),
         ("schedule: {warmup_steps: 399}", "do not fit in train.steps"),
         ("data: {source: [a, b]}", "data.source cannot be"),
-        ("run: {seed: " + "[" * 2000 + "]" * 2000 + "}", "nested too deeply"),
+        ("run: {seed: " + "[" * 30_000 + "]" * 30_000 + "}", "nested too deeply|nesting depth"),
+        ("run: {seed:  " + "[" * 900 + "]" * 900 + "}", "nested too deeply|nesting depth"),
         ("#" * 70_000, "too large"),
     ],
     ids=lambda value: value[:30],

@@ -53,10 +53,10 @@ def planted(tmp_path_factory):
     corpus = open_corpus(source, context=128, validation_tokens=640, probe_rate=0)
     validation = hold_out(corpus)
     for seed in range(5000):
-        for delivery in islice(training_batches(corpus, validation, Order(seed, 4)), 60, 140):
+        for batch in islice(training_batches(corpus, validation, Order(seed, 4)), 60, 140):
             for row in (1, 3):
-                if texts[PLANTED] in corpus.tokenizer.decode(delivery.batch.inputs[row]):
-                    return source, seed, delivery.step, row
+                if texts[PLANTED] in corpus.tokenizer.decode(batch.inputs[row]):
+                    return source, seed, batch.step, row
     raise AssertionError
 
 

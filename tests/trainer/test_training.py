@@ -26,10 +26,9 @@ from helpers import (
 
 from slotstack.checkpoints.errors import CheckpointError
 from slotstack.data.errors import DataError
-from slotstack.data.order.held_out import hold_out, survey
+from slotstack.data.order.held_out import corpus_statistics, hold_out
 from slotstack.data.order.stream import Order, training_batches
 from slotstack.model import build, load
-from slotstack.model.plain import plain_logits
 from slotstack.trainer import memory
 from slotstack.trainer.config.job_file import load_job
 from slotstack.trainer.distributed import container, hardware
@@ -53,15 +52,17 @@ def test_training_is_the_recipe_typed_plainly(run, corpus):
     opened, validation = the_data(corpus)
     torch.manual_seed(0)
     model = build(job.model, 320)
-    model.head_bias.data[:] = torch.from_numpy(survey(opened, validation).log_frequencies)
+    model.head_bias.data[:] = torch.from_numpy(
+        corpus_statistics(opened, validation).log_frequencies
+    )
     matrices = [p for p in model.layers.parameters() if p.ndim == 2]
     others = [p for p in model.parameters() if not any(p is matrix for matrix in matrices)]
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": others, "weight_decay": 0}]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95))
     batches = training_batches(opened, validation, Order(seed=0, rows=7))
-    for row, delivery in zip(metrics(run), batches, strict=False):
-        inputs, targets = (torch.from_numpy(a).long() for a in vars(delivery.batch).values())
-        loss = F.cross_entropy(plain_logits(model, inputs).mT, targets)
+    for row, batch in zip(metrics(run), batches, strict=False):
+        inputs, targets = (torch.from_numpy(a).long() for a in (batch.inputs, batch.targets))
+        loss = F.cross_entropy(model(inputs).mT, targets)
         optimizer.zero_grad()
         loss.backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -94,7 +95,7 @@ def test_validation_figures_are_the_exported_models(run, corpus, tmp_path):
 
     def scored(batch):
         inputs, targets = (torch.from_numpy(rows).long() for rows in vars(batch).values())
-        logits = plain_logits(model, inputs)
+        logits = model(inputs)
         losses = F.cross_entropy(logits.mT, targets, reduction="none")
         return inputs, losses, (logits.argmax(-1) == targets).float()
 

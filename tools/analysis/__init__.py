@@ -1,12 +1,32 @@
-"""The model card's analyses. Each takes a `Subject`, and returns what `--json` prints."""
+"""Each analysis takes a `Subject`, and returns what `--json` prints.
 
-from .additivity import additive
-from .agreement import circuits
-from .gate_sources import sources
-from .head_sweep import heads
-from .linguistics import linguistic
-from .margins import margin
-from .patching import patch
-from .subject import Subject
+A new one is a module with a function of its name and a function `tables`, and a line in `ANALYSES`.
+Modules are imported on first use, so that the command line can list the names without torch.
+"""
 
-__all__ = ["Subject", "additive", "circuits", "heads", "linguistic", "margin", "patch", "sources"]
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+# Each analysis's module, and then the options that it takes after the subject.
+ANALYSES = {
+    "heads": ("head_sweep",),
+    "patch": ("patching", "prompts"),
+    "sources": ("gate_sources",),
+    "additive": ("additivity",),
+    "linguistic": ("linguistics", "treebank"),
+    "margin": ("margins",),
+    "circuits": ("agreement", "known"),
+}
+
+
+def module_of(analysis: str) -> ModuleType:
+    return import_module(f".{ANALYSES[analysis][0]}", __name__)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Subject":
+        return import_module(".subject", __name__).Subject
+    if name in ANALYSES:
+        return getattr(module_of(name), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -11,6 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ...model.hooks import replaced
 from ...model.trace import Trace
 from ..reporting.tables import Table
 from .subject import TEXT, Result, Subject
@@ -48,16 +49,28 @@ def permuted(gate: Tensor) -> Tensor:
     return gate.roll(len(gate), dims=1)
 
 
+@torch.no_grad()
 def additive(subject: Subject) -> Result:
-    names = [f"{k}.gate" for k in range(1, len(subject.slotstack("additive").layers) + 1)]
-    gates = {name: subject.weights[name] for name in names}
+    subject.require_gates("additive")
+    model = subject.model
+    names = [f"layers.{i}.gate" for i in range(len(model.layers))]
+    gains = {name: model.get_parameter(f"{name}_gain") for name in names}
+    gates = {name: model.get_parameter(name) * gains[name] for name in names}
+    no_gains = {f"{name}_gain": torch.ones_like(gain) for name, gain in gains.items()}
     energy = sum(gate.double().square().sum().item() for gate in gates.values())
 
     def measured(label: str, alter: Callable[[Tensor], Tensor]) -> dict[str, float]:
         altered = {name: alter(gate) for name, gate in gates.items()}
         moved = sum((altered[n] - gates[n]).double().square().sum().item() for n in names)
-        change = partial(Trace.with_weights, weights=subject.weights | altered)
-        return {"rise": subject.sweep([change], label).rises[TEXT][0], "energy": moved / energy}
+
+        def change(trace: Trace) -> Tensor:
+            with replaced(model, altered | no_gains):
+                return trace.rerun(1)
+
+        return {
+            "rise": subject.sweep([change], label).loss_changes[TEXT][0],
+            "energy": moved / energy,
+        }
 
     generator = [measured("random", partial(random_subspace, seed=n)) for n in range(_RANDOM_DRAWS)]
     return {

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from ...model import DeltaLM
 from ..reporting.tables import Table, head_name
 from .gate_sources import sources
 from .head_sweep import heads
@@ -27,15 +26,15 @@ def circuits(subject: Subject, known: Result | None = None) -> Result:
     known, last = known or {}, len(subject.model.layers)
     ablated = known.get("heads") or heads(subject)
     patched = known.get("patch") or patch(subject)
-    has_gates = isinstance(subject.model, DeltaLM)
+    has_gates = bool(subject.model.gate_blocks())
     blocks = (known.get("sources") or sources(subject))["blocks"] if has_gates else {}
     found, left_out = {}, {}
-    for name, rises in ablated["rise"].items():
+    for name, changes in ablated["rise"].items():
         moved = patched["pairs"].get(name)
         if not moved and (name != "self" or ablated["loss"][name] > _ANSWERED):
             left_out[name] = patched["left_out"].get(name)
             continue
-        needed = _notable(rises)
+        needed = _notable(changes)
         carriers = needed & _notable(moved["total"]) & _notable(moved["direct"]) if moved else set()
         edges: list[Result] = []
         if has_gates:
@@ -46,7 +45,7 @@ def circuits(subject: Subject, known: Result | None = None) -> Result:
             edges = [{"gate": last, "slot": j, "rise": blocks[name][-1][j]} for j in sorted(slots)]
         found[name] = {
             "heads": [
-                {"layer": k, "head": head, "ablation": rises[k - 1][head]}
+                {"layer": k, "head": head, "ablation": changes[k - 1][head]}
                 | {key: moved[key][k - 1][head] for key in ("total", "direct")}
                 for k, head in sorted(carriers)
             ],

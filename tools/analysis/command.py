@@ -1,22 +1,12 @@
 """`slotstack analyze`: some analyses of one model, or of two side by side."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...trainer.errors import JobError
 from ..reporting.tables import Table
-from . import additivity, agreement, gate_sources, head_sweep, linguistics, margins, patching
+from . import ANALYSES, module_of
 from .subject import Inapplicable, Result, Subject
-
-_TABLES = {
-    "heads": head_sweep.tables,
-    "patch": patching.tables,
-    "sources": gate_sources.tables,
-    "additive": additivity.tables,
-    "linguistic": linguistics.tables,
-    "margin": margins.tables,
-    "circuits": agreement.tables,
-}
 
 
 @dataclass(frozen=True)
@@ -38,28 +28,18 @@ class Request:
         """By analysis. One that does not apply to this model says why under `skipped`."""
         found: Result = {}
         prompts = None if self.old is None or self.new is None else (self.old, self.new)
-        analyses: dict[str, Callable[[], Result]] = {
-            "linguistic": lambda: self._linguistic(subject),  # first, as its file may be faulty
-            "heads": lambda: head_sweep.heads(subject),
-            "patch": lambda: patching.patch(subject, prompts),
-            "sources": lambda: gate_sources.sources(subject),
-            "additive": lambda: additivity.additive(subject),
-            "margin": lambda: margins.margin(subject),
-            "circuits": lambda: agreement.circuits(subject, found),
-        }
-        for name in analyses if self.analysis == "all" else [self.analysis]:
+        options = {"treebank": self.treebank, "prompts": prompts, "known": found}
+        # The user's file is read first, as it may be faulty.
+        every = sorted(ANALYSES, key=lambda name: "treebank" not in ANALYSES[name])
+        for name in every if self.analysis == "all" else [self.analysis]:
             try:
-                found[name] = analyses[name]()
+                taken = {option: options[option] for option in ANALYSES[name][1:]}
+                found[name] = getattr(module_of(name), name)(subject, **taken)
             except Inapplicable as reason:
                 if must_apply and self.analysis != "all":
                     raise
                 found[name] = {"skipped": str(reason)}
         return {"kind": subject.model.config.kind, "step": subject.step, **found}
-
-    def _linguistic(self, subject: Subject) -> Result:
-        if not self.treebank:
-            raise Inapplicable("`linguistic` needs a CoNLL-U file; name one with --treebank")
-        return linguistics.linguistic(subject, self.treebank)
 
 
 def analyze(request: Request, subject: Subject, name: str, against: str | None) -> Result:
@@ -74,12 +54,13 @@ def sections(result: Result) -> Iterator[tuple[str, list[Table]]]:
     """A heading and tables for each analysis and model, and last the figures with intervals."""
     sides = [result, *filter(None, [result.get("against")])]
     summary: dict[str, Result] = {}
-    for analysis in filter(result.__contains__, _TABLES):
+    for analysis in filter(result.__contains__, ANALYSES):
         for side in sides:
             found = side[analysis]
-            tables = (
-                [Table(found["skipped"], {})] if "skipped" in found else _TABLES[analysis](found)
-            )
+            if "skipped" in found:
+                tables = [Table(found["skipped"], {})]
+            else:
+                tables = module_of(analysis).tables(found)
             yield (
                 "{analysis}: {run} ({kind}, step {step})".format(analysis=analysis, **side),
                 tables,

@@ -5,33 +5,36 @@ from itertools import islice
 
 from torch import Tensor
 
-from ...model.statistics import without
+from ...model.hooks import ablated
 from ...model.trace import Trace
 from ..reporting.tables import Table, layer_map
 from .subject import TEXT, Result, Subject
 
 
 def sources(subject: Subject) -> Result:
-    model = subject.slotstack("sources")
+    subject.require_gates("sources")
+    model = subject.model
     layers = range(1, len(model.layers) + 1)
 
     def zeroed(k: int, columns: slice, trace: Trace) -> Tensor:
-        return trace.with_weights(without(trace.weights, f"{k}.gate", columns), k)
+        with ablated(model, f"layers.{k - 1}.gate", columns):
+            return trace.rerun(k)
 
     # Gate and up are multiplied, so zeroing either is the same. Each is held at its mean instead.
     def held(k: int, pathway: str, trace: Trace) -> Tensor:
-        slots = trace.slots[: k + 1]
-        means = [slot.mean((0, 1)).expand_as(slot) for slot in slots]
-        read = [*means[:k], slots[k]] if pathway == "gate" else [*slots[:k], means[k]]
-        return trace.with_stream(k, model.stream_from(trace.weights, slots[0], read))
+        name = f"layers.{k - 1}.hook_{pathway}"
+        with model.caching([name]) as seen:
+            model.layers[k - 1].mix(trace.states[k], trace.slots[k])
+        with model.hooks({name: seen[name].mean((0, 1)).expand_as}):
+            return trace.rerun(k)
 
     blocks = [partial(zeroed, k, columns) for k, _, columns in model.gate_blocks()]
     rows = [partial(zeroed, k, slice(None)) for k in layers]
     pathways = [partial(held, k, pathway) for pathway in ("gate", "up") for k in layers]
     effects = subject.sweep([*blocks, *rows, *pathways], "sources")
     result: Result = {"loss": effects.clean, "blocks": {}, "rows": {}, "gate": {}, "up": {}}
-    for name, rises in effects.rises.items():
-        remaining = iter(rises)
+    for name, changes in effects.loss_changes.items():
+        remaining = iter(changes)
         result["blocks"][name] = [list(islice(remaining, k)) for k in layers]
         for key in ("rows", "gate", "up"):
             result[key][name] = list(islice(remaining, len(layers)))

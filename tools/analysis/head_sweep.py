@@ -15,14 +15,14 @@ def heads(subject: Subject) -> Result:
     return {
         "loss": effects.clean,
         "positions": effects.counts,
-        "rise": {name: subject.by_layer(rises) for name, rises in effects.rises.items()},
+        "rise": {name: subject.by_layer(changes) for name, changes in effects.loss_changes.items()},
         "value_overlap": value_overlaps(subject.model),
         "random_value_overlap": config.head_dim / config.width,
         "summary": {
             f"{name}: heads with 90% of the ablation effect": estimates.heads_holding_most(
                 effects.by_sequence(name)
             )
-            for name in effects.rises
+            for name in effects.loss_changes
         },
     }
 

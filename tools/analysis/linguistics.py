@@ -13,7 +13,7 @@ from ...data.seeding import Purpose, SeededGenerator
 from ...model.base import Edit
 from ...trainer.errors import JobError
 from ..reporting.tables import Table, head_name, layer_map
-from .subject import Result, Subject
+from .subject import Inapplicable, Result, Subject
 from .treebank import Sentence, Word, read_treebank
 
 Scores = dict[str, float | None]
@@ -33,19 +33,19 @@ class _Words:
         order = SeededGenerator(Purpose.TREEBANK_SPLIT).permutation(len(documents))
         held_out = {documents[n] for n in order[::_TEST_SHARE]}
         # Each word is encoded by itself, so that no token straddles two.
-        texts = list({piece.text for sentence in sentences for piece in sentence.pieces})
+        texts = list({word.text for sentence in sentences for word in sentence.words})
         ids_of = dict(zip(texts, subject.tokenizer.encode(texts), strict=True))
         rows, ends, is_test = [], [], []
         words: list[Word] = []
         for sentence in sentences:
             ids, is_end = [subject.tokenizer.end_of_text], [False]
-            for piece in sentence.pieces:
-                if len(ids) + len(own := ids_of[piece.text].tolist()) > subject.context:
+            for word in sentence.words:
+                if len(ids) + len(own := ids_of[word.text].tolist()) > subject.context:
                     break
                 ids, is_end = ids + own, is_end + [False] * len(own)
-                if piece.tag and own:
+                if word.tag and own:
                     is_end[-1] = True
-                    words.append(piece)
+                    words.append(word)
                     is_test.append(sentence.document in held_out)
             rows.append(torch.tensor(ids))
             ends.append(torch.tensor(is_end))
@@ -67,19 +67,15 @@ class _Words:
     @torch.no_grad()
     def slots(self, edits: Sequence[Edit] = ()) -> Tensor:
         """(slots, words, width)."""
-        model, edit = self._subject.model, self._subject.model.editing(edits)
+        model = self._subject.model
         shape = len(model.layers) + 1, len(self.tags), model.config.width
         found, done = torch.empty(shape, device=self.tags.device), 0
-        passes = list(self._subject.micro_batches(self._inputs, self._ends, self._lengths))
-        for idx, ends, lengths in tqdm(passes, "linguistic", disable=None, leave=False):
-            ends = ends[:, : lengths.max()]
-            into = found[:, done : (done := done + int(ends.sum()))]
-
-            def keep(k: int, slot: Tensor, into: Tensor = into, ends: Tensor = ends) -> Tensor:
-                into[k] = (slot := edit(k, slot))[ends]
-                return slot
-
-            model.features(self._subject.weights, idx[:, : lengths.max()], hook=keep)
+        micro_batches = list(self._subject.micro_batches(self._inputs, self._ends, self._lengths))
+        for idx, ends, lengths in tqdm(micro_batches, "linguistic", disable=None, leave=False):
+            with model.editing(edits), model.caching(model.slot_names()) as slots:
+                model.features(idx[:, : lengths.max()])
+            at_ends = torch.stack([slot[ends[:, : lengths.max()]] for slot in slots.values()])
+            found[:, done : (done := done + at_ends.shape[1])] = at_ends
         return found
 
     def scores(self, tags: Tensor, depths: Tensor) -> Scores:
@@ -127,7 +123,9 @@ class _Probe:
         return self._words.scores(guesses[:, :-1].argmax(1), guesses[:, -1])
 
 
-def linguistic(subject: Subject, treebank: str) -> Result:
+def linguistic(subject: Subject, treebank: str | None) -> Result:
+    if not treebank:
+        raise Inapplicable("`linguistic` needs a CoNLL-U file; name one with --treebank")
     sentences, config = read_treebank(treebank), subject.model.config
     words = _Words(subject, sentences)
     head_of = torch.arange(config.width, device=subject.device) // config.head_dim
@@ -154,7 +152,7 @@ def linguistic(subject: Subject, treebank: str) -> Result:
         "words": len(words.tags),
         "test_words": int(words.is_test.sum()),
         "ambiguous_words": int(words.is_ambiguous.sum()),
-        "left_out": sum(len(sentence.pieces) for sentence in sentences) - len(words.tags),
+        "left_out": sum(len(sentence.words) for sentence in sentences) - len(words.tags),
         "baselines": words.baselines() | {"embedding only": by_slot[0]},
         "by_slot": by_slot,
         "by_head": subject.by_layer(alone),

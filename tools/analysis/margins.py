@@ -3,8 +3,7 @@
 import torch
 from tqdm import trange
 
-from ...model.fast import loss
-from ...model.fast.jit import eager
+from ...model.scoring import losses_and_margins
 from ...model.trace import Trace
 from ..reporting.tables import Table
 from . import estimates
@@ -14,19 +13,19 @@ _DRAWS = 8  # of the probes' places in the same text
 _QUANTILES = {"least": 0, "1%": 0.01, "10%": 0.1, "median": 0.5}
 
 
+@torch.no_grad()
 def margin(subject: Subject) -> Result:
     if not subject.probe_ids:
         raise Inapplicable("`margin` scores probes, and this model was trained without them")
-    head, bias = subject.weights["head"].double(), subject.weights["head_bias"].double()
-    parts = []
+    model, parts = subject.model, []
     for draw in trange(_DRAWS, desc="margin", disable=None, leave=False):
         for idx, targets in subject.micro_batches(*subject.probed(draw)):
             if (read := idx >= subject.tokenizer.text_vocab_size).any():
-                features = Trace(subject.model, subject.weights, idx, read).edited().double()
-                scores = loss.scores(features, head, bias, targets[read], eager)
+                logits = model.unembed(Trace(model, idx, read).edited()).double()
+                scores = losses_and_margins(logits, targets[read])
                 parts.append(torch.stack([*scores, idx[read], targets[read]]).cpu())
     losses, margins, asked, answers = torch.cat(parts, dim=1) if parts else torch.zeros(4, 0)
-    frequencies = torch.from_numpy(subject.text.astype(int)).bincount(minlength=len(bias))
+    frequencies = torch.from_numpy(subject.text.astype(int)).bincount(minlength=model.vocab_size)
     probes, summary = {}, {}
     for name, token in subject.probe_ids.items():
         if not (these := asked == token).any():

@@ -21,6 +21,7 @@ _SHOWN = 8
 _ROUNDS_TO_ZERO = 0.0005
 
 
+@torch.no_grad()
 def patch(subject: Subject, prompts: tuple[str, str] | None = None) -> Result:
     """On pairs made for each probe, or on an old and a new prompt."""
     if prompts:
@@ -62,14 +63,14 @@ def _gathered(results: Result, left_out: dict[str, str]) -> Result:
 def _trace(subject: Subject, idx: Tensor) -> Trace:
     is_last = torch.zeros_like(idx, dtype=torch.bool)
     is_last[:, -1] = True
-    return Trace(subject.model, subject.weights, idx, is_last)
+    return Trace(subject.model, idx, is_last)
 
 
 def _predictions(subject: Subject, inputs: Tensor) -> Tensor:
     features = [
         _trace(subject, idx).edited() for (idx,) in subject.micro_batches(inputs.flatten(0, 1))
     ]
-    return subject.model.logits(subject.weights, torch.cat(features)).argmax(-1).view(2, -1)
+    return subject.model.unembed(torch.cat(features)).argmax(-1).view(2, -1)
 
 
 def _patched(
@@ -80,13 +81,13 @@ def _patched(
     Both are (trials, pairs).
     """
     leads, said = [], []
-    passes = list(subject.micro_batches(*pairs.inputs, pairs.answers.T))
-    with tqdm(desc=label, total=len(passes) * len(trials), disable=None, leave=False) as bar:
-        for old, new, answers in passes:
+    micro_batches = list(subject.micro_batches(*pairs.inputs, pairs.answers.T))
+    with tqdm(desc=label, total=len(micro_batches) * len(trials), disable=None, leave=False) as bar:
+        for old, new, answers in micro_batches:
             trace, source_run = _trace(subject, old), _trace(subject, new)
             for heads, direct in trials:
                 features = trace.edited([(*head, source_run.head(*head)) for head in heads], direct)
-                logits = subject.model.logits(subject.weights, features)
+                logits = subject.model.unembed(features)
                 leads.append(logits.gather(1, answers).double().diff()[:, 0])
                 said.append(logits.argmax(-1))
                 bar.update()

@@ -13,9 +13,7 @@ from ...data.order.windows import windows_of
 from ...data.probes import insert_probes
 from ...data.seeding import Purpose, SeededGenerator
 from ...data.tokenizer import Tokens
-from ...model import DeltaLM
-from ...model.fast import loss
-from ...model.fast.jit import eager
+from ...model.scoring import cross_entropy
 from ...model.trace import Trace
 from ...trainer.errors import JobError
 from ..runs.trained import Trained
@@ -38,8 +36,7 @@ class Subject:
     def __init__(self, trained: Trained, text: Tokens) -> None:
         self.model, self.tokenizer, self.step = trained.model, trained.tokenizer, trained.step
         self.context, self.text = trained.context, text
-        self.weights = self.model.weights(torch.float32)
-        self.device = self.model.embedding.device
+        self.device = self.model.device
         self.heads = [
             (layer, head)
             for layer in range(1, len(self.model.layers) + 1)
@@ -77,13 +74,12 @@ class Subject:
             )
         return Subject(other, self.text)
 
-    def slotstack(self, analysis: str) -> DeltaLM:
-        if not isinstance(self.model, DeltaLM):
+    def require_gates(self, analysis: str) -> None:
+        if not self.model.gate_blocks():
             raise Inapplicable(
                 f"`{analysis}` examines gates that read a stack of slots, "
                 f"and a {self.model.config.kind} has none"
             )
-        return self.model
 
     def probed(self, draw: int = 0) -> Tensor:
         """The text with probes put in: inputs and targets, (2, rows, context)."""
@@ -105,15 +101,17 @@ class Subject:
         is_probe = inputs >= self.tokenizer.text_vocab_size
         return inputs, targets, is_probe | ((row[:, None] + position) % _TEXT_STRIDE == 0)
 
+    @torch.no_grad()
     def sweep(self, changes: Sequence[Change], label: str) -> "Effects":
-        (inputs, _, read), weights = self._sample, self.weights
-        passes, parts = list(self.micro_batches(*self._sample)), []
-        with tqdm(desc=label, total=len(passes) * len(changes), disable=None, leave=False) as bar:
-            for idx, targets, scored in passes:
-                trace, losses = Trace(self.model, weights, idx, scored), []
-                head = weights["head"], weights["head_bias"], targets[scored]
+        """Measure how far each change moves the loss at the scored positions."""
+        inputs, _, read = self._sample
+        batches, parts = list(self.micro_batches(*self._sample)), []
+        with tqdm(desc=label, total=len(batches) * len(changes), disable=None, leave=False) as bar:
+            for idx, targets, scored in batches:
+                trace, losses = Trace(self.model, idx, scored), []
                 for change in (Trace.edited, *changes):
-                    losses.append(loss.scores(change(trace), *head, eager)[0].cpu())
+                    logits = self.model.unembed(change(trace))
+                    losses.append(cross_entropy(logits, targets[scored])[0].cpu())
                     bar.update(change is not Trace.edited)
                 parts.append(torch.stack(losses))
         asked = inputs[read].cpu()
@@ -131,16 +129,16 @@ class Effects:
     """Of some changes on the loss, for the text and for each probe."""
 
     def __init__(self, losses: Tensor, groups: dict[str, Tensor], rows: Tensor) -> None:
-        self._rises, self._groups, self._rows = losses[1:] - losses[0], groups, rows
+        self._changes, self._groups, self._rows = losses[1:] - losses[0], groups, rows
         self.clean = {name: losses[0, where].mean().item() for name, where in groups.items()}
         self.counts = {name: int(where.sum()) for name, where in groups.items()}
-        self.rises: dict[str, list[float]] = {
-            name: self._rises[:, where].mean(1).tolist() for name, where in groups.items()
+        self.loss_changes: dict[str, list[float]] = {
+            name: self._changes[:, where].mean(1).tolist() for name, where in groups.items()
         }
 
     def by_sequence(self, group: str) -> Tensor:
-        """Summed rises, (sequences, changes), for resampling."""
+        """Summed changes, (sequences, changes), for resampling."""
         where = self._groups[group]
         present, rows = self._rows[where].unique(return_inverse=True)
-        sums = self._rises.new_zeros(len(present), len(self._rises))
-        return sums.index_add_(0, rows, self._rises[:, where].T)
+        sums = self._changes.new_zeros(len(present), len(self._changes))
+        return sums.index_add_(0, rows, self._changes[:, where].T)

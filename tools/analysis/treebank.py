@@ -25,7 +25,7 @@ class Word:
 @dataclass(frozen=True)
 class Sentence:
     document: int
-    pieces: list[Word]
+    words: list[Word]
 
 
 def read_treebank(url: str) -> list[Sentence]:
@@ -40,9 +40,9 @@ def read_treebank(url: str) -> list[Sentence]:
         try:
             for tokens in conllu.parse_incr(file):
                 document += any(key.startswith("newdoc") for key in tokens.metadata)
-                if pieces := list(_pieces(tokens)):
-                    sentences.append(Sentence(document, pieces))
-                if (words := words + len(pieces)) >= MOST_WORDS:
+                if found := list(_words(tokens)):
+                    sentences.append(Sentence(document, found))
+                if (words := words + len(found)) >= MOST_WORDS:
                     break
         except UnicodeError:
             raise JobError(f"{url} is not UTF-8; save the file as UTF-8") from None
@@ -50,10 +50,10 @@ def read_treebank(url: str) -> list[Sentence]:
             raise JobError(f"{url}, sentence {len(sentences) + 1}: {error}") from None
     if document:
         return sentences
-    return [Sentence(n // _SENTENCES_A_DOCUMENT, each.pieces) for n, each in enumerate(sentences)]
+    return [Sentence(n // _SENTENCES_A_DOCUMENT, each.words) for n, each in enumerate(sentences)]
 
 
-def _pieces(tokens: Any) -> Iterator[Word]:
+def _words(tokens: Any) -> Iterator[Word]:
     # Empty nodes have ids such as 8.1, and multiword tokens such as 3-4.
     words = {token["id"]: token for token in tokens if isinstance(token["id"], int)}
     spans = {t["id"][0]: t for t in tokens if isinstance(t["id"], tuple) and t["id"][1] == "-"}

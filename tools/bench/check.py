@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...data.order.corpus import Corpus
-from ...data.order.held_out import hold_out, survey
+from ...data.order.held_out import corpus_statistics, hold_out
 from ...data.tokenizer import load_tokenizer
 from ...model.catalog import build_on_meta
 from ...trainer.config.job import Job
@@ -128,7 +128,7 @@ class Checklist:
     def _budget(self) -> str:
         start = self._start
         corpus = Corpus(start.source, start.job.data, start.tokenizer)
-        found = survey(corpus, hold_out(corpus))
+        found = corpus_statistics(corpus, hold_out(corpus))
         self.facts["training_tokens"] = found.training_tokens
         if shortfall := budget_shortfall(start.job, found, steps_done=0):
             raise JobError(shortfall)

@@ -11,7 +11,6 @@ import torch
 
 from ...data.tokenizer import BUILT_IN
 from ...model.catalog import build_on_meta
-from ...model.plain import PLAIN, is_worth_compiling
 from ...trainer.config.job import Job
 from ...trainer.config.job_file import load_job
 from ...trainer.distributed.hardware import peak_flops
@@ -98,10 +97,8 @@ def _variants(
     """Yield each row's name, task, job, further arguments and number of ranks."""
     for engine in ["ddp"] if job.optimizer.name == "muon" else ["ddp", "deepspeed"]:
         yield engine, step.real_run, job.changed("engine", name=engine), {}, ranks
-    if job.model.kind in PLAIN:
-        yield "plain eager", step.plain, job, {"is_compiled": False}, 1
-        if is_worth_compiling(job.model, job.data.context):
-            yield "plain compiled", step.plain, job, {"is_compiled": True}, 1
+    yield "plain eager", step.plain, job, {"is_compiled": False}, 1
+    yield "plain compiled", step.plain, job, {"is_compiled": True}, 1
     if traces:
         yield "trace", step.traced, job, {"trace": str(traces / f"{job.name}.json")}, ranks
 

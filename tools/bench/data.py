@@ -64,8 +64,8 @@ def _ours(settings: DataSettings, tokenizer: Tokenizer) -> float:
     batches = training_batches(corpus, validation, Order(seed=0, rows=_ROWS))
     began, tokens = time.perf_counter(), 0
     with suppress(OutOfData):
-        for delivery in batches:
-            tokens += delivery.batch.inputs.size
+        for batch in batches:
+            tokens += batch.inputs.size
     return tokens / (time.perf_counter() - began)
 
 

@@ -43,7 +43,7 @@ def dry_run(request: dict[str, Any], ranks: Ranks) -> Iterator[dict[str, Any]]:
     (is_too_large,) = ranks.all_reduce_max(found["needed_bytes"] > found["usable_bytes"])
     if not request["scratch"] or (is_too_large and not request["steps"]):
         return
-    trial = ranks.ask(request, lambda _: _trial(job, request, found["micro_batch"], ranks))
+    trial = ranks.run_on_rank0(lambda: _trial(job, request, found["micro_batch"], ranks))
     rows = train_quietly(trial, ranks)
     train_quietly(trial.changed("run", stop_at_step=None), ranks)
     yield {"peak_bytes": peak_bytes(ranks)}
@@ -54,11 +54,9 @@ def dry_run(request: dict[str, Any], ranks: Ranks) -> Iterator[dict[str, Any]]:
 def _memory(job: Job, vocab_size: int, ranks: Ranks) -> dict[str, int]:
     model = build_on_meta(job.model, vocab_size).to_empty(device=ranks.device)
     step_loss = make_step_loss(model, job, ranks)
-    dtype, rows = step_loss.dtype, step_loss.split.micro_batch
-    kept = memory.sequence_bytes(model, dtype, job.data.context, job.train.recompute)
     return {
-        "micro_batch": rows,
-        "needed_bytes": memory.fixed_bytes(model, dtype, job.train.compile) + rows * kept,
+        "micro_batch": step_loss.split.micro_batch,
+        "needed_bytes": memory.needed_bytes(step_loss, job.data.context),
         "usable_bytes": hardware.usable_memory(ranks.device),
     }
 
@@ -66,7 +64,7 @@ def _memory(job: Job, vocab_size: int, ranks: Ranks) -> dict[str, int]:
 def _trial(job: Job, request: dict[str, Any], micro_batch: int, ranks: Ranks) -> Job:
     """Return a job that trains, saves, dumps and validates, and stops one step before its end."""
     job = job.changed("train", micro_batch=micro_batch)
-    if not request["steps"]:  # three passes a rank reach all the code that more would
+    if not request["steps"]:  # three micro-batches a rank reach all the code that more would
         rows = min(job.batch_rows, 3 * ranks.world_size * micro_batch)
         job = job.changed("train", batch_tokens=rows * job.data.context)
     if ranks.device.type == "cpu":  # where a dump of the 236M model takes minutes a sequence

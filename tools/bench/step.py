@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...model import LanguageModel, build
-from ...model.fast.loss import IGNORED
-from ...model.plain import PLAIN, plain_logits
+from ...model.scoring import IGNORED
 from ...trainer import memory
 from ...trainer.build import auto_precision, make_engine, make_step_loss
 from ...trainer.config.job import Job
@@ -21,13 +20,17 @@ from ...trainer.distributed import hardware
 from ...trainer.distributed.engine import Engine
 from ...trainer.distributed.ranks import Ranks
 from ...trainer.monitoring.metrics import Row
-from ...trainer.optim.adamw import make_adamw
+from ...trainer.optim import make_optimizer
+from ...trainer.step import plain_loss
 from .dry_run import time_all_reduce
 from .trial import peak_bytes, train_quietly, usual_speed
 
 Request = dict[str, Any]
 
-_PLAIN_TOKENS = {"cpu": 2048, "cuda": 8192}  # a pass, whose full logits then fit a 24 GB card
+_PLAIN_TOKENS = {
+    "cpu": 2048,
+    "cuda": 8192,
+}  # a micro-batch, whose full logits then fit a 24 GB card
 _PRODUCTS = re.compile(r"^aten::(add|b|baddb)?mm_?$|attention")
 _MOST_GRADIENT_ERROR = {"bf16": 0.05, "fp32": 0.001}
 
@@ -62,10 +65,9 @@ def real_run(request: Request, ranks: Ranks) -> Iterator[Row]:
     model, dtype = engine.model, engine.step_loss.dtype
     kept = memory.sequence_bytes(model, dtype, job.data.context, job.train.recompute)
     yield {"kept_mb": kept / 1e6}
-    if job.model.kind in PLAIN:
-        error = gradient_error(engine, job.data.context)
-        most = max(_MOST_GRADIENT_ERROR[each] for each in (job.train.precision, engine.wire))
-        yield {"gradient_error": error, "is_right": error < most}
+    error = gradient_error(engine, job.data.context)
+    most = max(_MOST_GRADIENT_ERROR[each] for each in (job.train.precision, engine.wire))
+    yield {"gradient_error": error, "is_right": error < most}
     engine.close()
 
 
@@ -82,13 +84,13 @@ def _new_engine(job: Job, vocab_size: int, ranks: Ranks) -> Engine:
 def _random_batch(rows: int, context: int, model: LanguageModel) -> Tensor:
     generator = torch.Generator().manual_seed(0)  # the same on every rank
     batch = torch.randint(model.vocab_size, (2, rows, context), generator=generator)
-    return batch.to(model.embedding.device)
+    return batch.to(model.device)
 
 
 def gradient_error(engine: Engine, context: int) -> float:
     """Return the distance from the plain model's float32 gradient, over that gradient's length.
 
-    Each rank makes three passes. To spare the slow reference, only one row of each is scored.
+    Each rank takes three micro-batches. To spare the slow reference, one row of each is scored.
     """
     model, split = engine.model, engine.step_loss.split
     inputs, targets = batch = _random_batch(
@@ -100,7 +102,7 @@ def gradient_error(engine: Engine, context: int) -> float:
     parameters = list(model.parameters())
     expected = [torch.zeros_like(each) for each in parameters]
     for row in rows[is_scored].tolist():
-        logits = plain_logits(model, inputs[row][None])[0]
+        logits = model(inputs[row][None])[0]
         loss = F.cross_entropy(logits, targets[row]) / len(inputs)
         torch._foreach_add_(expected, torch.autograd.grad(loss, parameters))
         engine.ranks.watchdog.feed()
@@ -137,15 +139,14 @@ def traced(request: Request, ranks: Ranks) -> Iterator[Row]:
 def plain(request: Request, ranks: Ranks) -> Iterator[Row]:
     """Time the plain model on one device, with autocast, full logits and fused AdamW."""
     job, device = Job.model_validate(request["job"]), ranks.device
+    dtype = hardware.DTYPES[job.train.precision]
     model, context = _new_model(job, request["vocab_size"], ranks), job.data.context
-    optimizer = make_adamw(model, replace(job.optimizer, name="adamw"))
+    optimizer = make_optimizer(model, replace(job.optimizer, name="adamw"), dtype)
     batch = torch.randint(model.vocab_size, (job.batch_rows, context + 1), device=device)
-    passes = batch.split(max(1, _PLAIN_TOKENS[device.type] // context))
+    micro_batches = batch.split(max(1, _PLAIN_TOKENS[device.type] // context))
 
     def loss_of(windows: Tensor) -> Tensor:
-        with torch.autocast(device.type, torch.bfloat16, enabled=job.train.precision == "bf16"):
-            logits = plain_logits(model, windows[:, :-1])
-            return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+        return plain_loss(model, windows[:, :-1], windows[:, 1:], dtype)
 
     def kept(sequences: int) -> int:
         return memory.kept_for_backward(lambda: loss_of(batch[[0] * sequences]), [])
@@ -154,8 +155,8 @@ def plain(request: Request, ranks: Ranks) -> Iterator[Row]:
 
     def step() -> None:
         ranks.watchdog.feed()
-        for windows in passes:
-            (run(windows) / len(passes)).backward()
+        for windows in micro_batches:
+            (run(windows) / job.train.batch_tokens).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), job.train.clip)
         optimizer.step()
         optimizer.zero_grad()

@@ -5,7 +5,6 @@ import io
 import json
 import resource
 import statistics
-import time
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -15,10 +14,10 @@ import torch
 
 from ...checkpoints.folder import Folder
 from ...data.tokenizer import BUILT_IN
-from ...trainer.build import train
 from ...trainer.config.job import Job
 from ...trainer.config.job_file import job_from
 from ...trainer.distributed.ranks import Ranks
+from ...trainer.loop import train
 from ...trainer.monitoring.metrics import Row, read_rows
 
 _LINE_WORDS = 512
@@ -73,9 +72,9 @@ def _write_tokenizer(path: Path, words: int) -> None:
 def train_quietly(job: Job, ranks: Ranks) -> list[Row]:
     """Run one launch of the job, free its memory, and return the run's metrics."""
     with redirect_stdout(io.StringIO()):
-        train(job, ranks, time.monotonic())
+        train(job, ranks)
     gc.collect()
-    rows = ranks.ask(job.run.dir, lambda folder: read_rows(Folder(folder)))
+    rows = ranks.run_on_rank0(lambda: read_rows(Folder(job.run.dir)))
     if len(rows) < (job.run.stop_at_step or job.train.steps):  # the trainer took a signal
         raise KeyboardInterrupt
     return rows

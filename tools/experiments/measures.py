@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 
 from ...data.sources.built_in import RECALL, RECALL_CONTEXT, RECALL_MARK, RECALL_PAIRS
-from ...model.fast.jit import eager
 from ...trainer.errors import JobError
 from ..runs.trained import Trained
 
@@ -22,9 +21,8 @@ def recall(trained: Trained) -> dict[str, float]:
         raise JobError(f"recall is measured on {RECALL}, with data.context={RECALL_CONTEXT}")
     model, (inputs, targets) = trained.model, trained.batch(trained.tokens())
     mark = int(trained.tokenizer.encode([RECALL_MARK])[0][0])
-    weights = model.weights(torch.float32)
-    passes = zip(inputs.split(256), targets.split(256), strict=True)
-    margins = torch.cat([model.scores(weights, *rows, eager)[1] for rows in passes])
+    micro_batches = zip(inputs.split(256), targets.split(256), strict=True)
+    margins = torch.cat([model.scores(*rows)[1] for rows in micro_batches])
     rows, at_mark = (inputs == mark).nonzero().T
     is_right = (margins[rows, at_mark + 1] > 0).double()
     return {f"{n} pairs": is_right[at_mark == 2 * n + 1].mean().item() for n in RECALL_PAIRS}

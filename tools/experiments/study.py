@@ -22,10 +22,10 @@ from ...checkpoints.folder import Folder
 from ...data.tokenizer import load_tokenizer
 from ...model.catalog import build_on_meta
 from ...trainer.config.changes import differences
-from ...trainer.config.job_file import find_file, load_job, read_yaml
+from ...trainer.config.job_file import find_file, load_job
+from ...trainer.config.yaml_io import parse_yaml, read_settings
 from ...trainer.errors import JobError, Reported, RunFailed, storage_errors
 from ...trainer.launch import keep_compiled_code
-from ...trainer.loop import DIVERGED
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.start import is_finished
 from ...trainer.run.status import read_status
@@ -70,17 +70,17 @@ def run_study(
 ) -> dict[str, Any]:
     """Whatever has finished is not run again, so the same command resumes a study."""
     keep_compiled_code()  # or the ranks would inherit torch's own choice
-    path = find_file(name, Path(), shelf="studies")
+    path = find_file(name, Path(), subfolder="studies")
     study, out = _read(path), (out or f"runs/{path.stem}").rstrip("/")
-    rates, seeds = sorted(study.learning_rates), sorted(study.seeds)
+    learning_rates, seeds = sorted(study.learning_rates), sorted(study.seeds)
 
-    def run_of(variant: str, rate: float | None, seed: int, is_sweep: bool) -> _Run:
+    def run_of(variant: str, lr: float | None, seed: int, is_sweep: bool) -> _Run:
         chosen = study.variants[variant]
         extra = study.sweep_settings if is_sweep else []
         # Without settings of its own, the sweep's best run is also the first seed's.
-        parts = variant, extra and "sweep", rate and f"lr{rate:g}", f"seed{seed}"
+        parts = variant, extra and "sweep", lr and f"lr{lr:g}", f"seed{seed}"
         url = f"{out}/{'-'.join(str(part) for part in parts if part)}"
-        own = [*[f"optimizer.lr={rate}"] * bool(rate), f"run.seed={seed}", f"run.dir={url}"]
+        own = [*[f"optimizer.lr={lr}"] * bool(lr), f"run.seed={seed}", f"run.dir={url}"]
         settings = [*study.settings, *chosen.settings, *overrides, *extra, *own]
         return _Run(str(find_file(chosen.job, path.parent, but=path)), settings, url)
 
@@ -89,17 +89,18 @@ def run_study(
         _check_fair(firsts, study.parameter_tolerance)
     sweeps: dict[str, dict[str, Any]] = {}
     finals = {}
-    for variant in study.variants if rates else ():
+    for variant in study.variants if learning_rates else ():
         losses = {
-            rate: _final_loss(run_of(variant, rate, seeds[0], True), ranks, say) for rate in rates
+            lr: _final_loss(run_of(variant, lr, seeds[0], True), ranks, say)
+            for lr in learning_rates
         }
-        best = min(rates, key=losses.__getitem__)
+        best = min(learning_rates, key=losses.__getitem__)
         if losses[best] == math.inf:
             raise RunFailed(f"{variant} diverged at every learning rate; try lower ones")
         sweeps[variant] = {
             "val_loss": {f"{r:g}": loss if loss < math.inf else None for r, loss in losses.items()},
             "best": best,
-            "is_at_edge": best in (rates[0], rates[-1]),
+            "is_at_edge": best in (learning_rates[0], learning_rates[-1]),
         }
     for variant in study.variants:
         runs = [run_of(variant, sweeps.get(variant, {}).get("best"), s, False) for s in seeds]
@@ -135,7 +136,7 @@ def _figures(records: Sequence[Record], measure: str | None) -> dict[str, list[f
 
 def _read(path: Path) -> Study:
     try:
-        return Study.model_validate(read_yaml(path))
+        return Study.model_validate(parse_yaml(read_settings(path), str(path)))
     except ValidationError as error:
         problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
         raise JobError(f"{path}: {'; '.join(problems)}") from None
@@ -175,15 +176,15 @@ def _final_loss(run: _Run, ranks: int, say: Callable[[str], object]) -> float:
 
 def _has_diverged(url: str) -> bool:
     status = read_status(Folder(url))
-    return bool(status and status.state == "failed" and DIVERGED in status.message)
+    return bool(status and status.diverged)
 
 
 def describe(result: dict[str, Any]) -> str:
     parts = []
     for variant, sweep in result["sweeps"].items():
         tried = ", ".join(
-            f"{rate}: {'diverged' if loss is None else format(loss, '.4f')}"
-            for rate, loss in sweep["val_loss"].items()
+            f"{lr}: {'diverged' if loss is None else format(loss, '.4f')}"
+            for lr, loss in sweep["val_loss"].items()
         )
         edge = ", at the edge of the sweep, so a better one may lie beyond" * sweep["is_at_edge"]
         parts.append(f"{variant}: the best rate is {sweep['best']:g}{edge} ({tried})")

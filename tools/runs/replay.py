@@ -1,61 +1,50 @@
 """`slotstack replay`: one step's gradient again, taken apart by sequence and by parameter."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import trange
 
-from ...data.order.stream import TrainingBatch
-from ...trainer.build import engine_at
+from ...trainer.config.job import Job
 from ...trainer.config.job_file import load_job
 from ...trainer.distributed.engine import Engine
 from ...trainer.distributed.ranks import Ranks
 from ...trainer.errors import JobError, storage_errors
-from ...trainer.loop import spread_batch
 from ...trainer.monitoring.diagnostics import gradient_norms
-from ...trainer.monitoring.metrics import finite, read_rows
+from ...trainer.monitoring.metrics import Row, finite, read_rows
 from ...trainer.monitoring.spikes import worst_sequences
+from ...trainer.run.context import Run
 from ...trainer.run.folder import RunFolder
-from ...trainer.run.start import Start, fresh_start, start_from, start_reading
-from ...trainer.step import Split, StepLoss
+from ...trainer.run.start import Start, fresh_start, start_from
+from ...trainer.step import Split
 
 _SHOWN = 5
 
 
 def replay(request: dict[str, Any], ranks: Ranks) -> Iterator[dict[str, Any]]:
-    """On every rank; the lead yields the result. Nothing in the run is written to."""
+    """Run on every rank, and yield the result on rank 0. Nothing in the run is written to."""
     step = request["step"]
-    start, recorded = ranks.on_lead(lambda: _start_before(**request), is_reading=True) or (
-        None,
-        None,
-    )
-    reader = start_reading(start) if start else None
-    job, first = ranks.ask(start, lambda at: (at.job, at.step + 1))
+    job, recorded = ranks.run_on_rank0(lambda: _job_and_row(**request), may_be_slow=True)
     ranks.watchdog.minutes = job.run.hang_minutes
-    survey = ranks.ask(reader, lambda it: it.held_out()[1], is_reading=True)
-    engine = engine_at(start, survey, ranks)
-
-    def next_batch() -> tuple[TrainingBatch | None, Tensor]:
-        delivery = ranks.on_lead(lambda: reader.next_batch() if reader else None, is_reading=True)
-        return delivery, spread_batch(delivery, job, ranks)
-
-    for earlier in trange(
-        first, step, desc="catching up", disable=None if ranks.is_rank0 else True
-    ):
-        _, batch = next_batch()
-        if earlier not in job.train.skip_steps:
-            engine.update(engine.backward(batch), job.lr_schedule.lr(earlier))
-    delivery, batch = next_batch()
-    gradient = engine.backward(batch)
-    norms = gradient_norms(engine)
-    losses, lengths, shares = _by_sequence(engine, batch, gradient.norm)
-    if not (start and reader and delivery and recorded):
+    with Run(job, ranks, replay_from=partial(_start_before, step)) as run:
+        engine, from_step = run.engine, run.step
+        is_quiet = None if ranks.is_rank0 else True
+        for _ in trange(from_step, step, desc="catching up", disable=is_quiet):
+            if (batch := run.next_batch()) is None:
+                return  # leaving the block raises the loader's error
+            if run.step < step and run.step not in job.train.skip_steps:
+                engine.update(engine.backward(batch), run.job.lr_schedule.lr(run.step))
+        assert batch is not None
+        gradient = engine.backward(batch)
+        norms = gradient_norms(engine)
+        losses, lengths, shares = _by_sequence(engine, batch, gradient.norm)
+    if not run.batch:
         return
-    reader.close()
     sequences = worst_sequences(
-        shares if gradient.is_finite else lengths, delivery, start.tokenizer, _SHOWN
+        shares if gradient.is_finite else lengths, run.batch, run.tokenizer, _SHOWN
     )
     for each in sequences:
         row = each["row"]
@@ -63,11 +52,11 @@ def replay(request: dict[str, Any], ranks: Ranks) -> Iterator[dict[str, Any]]:
     yield finite(
         {
             "step": step,
-            "from_step": first - 1,
+            "from_step": from_step,
             "loss": gradient.loss,
             "grad_norm": gradient.norm,
             "recorded_grad_norm": recorded.get("grad_norm"),
-            "is_the_recorded_batch": delivery.batch_hash == recorded["batch_hash"],
+            "is_the_recorded_batch": run.batch.batch_hash == recorded["batch_hash"],
             **norms,
             "sequence_shares": shares,
             "sequences": sequences,
@@ -75,21 +64,22 @@ def replay(request: dict[str, Any], ranks: Ranks) -> Iterator[dict[str, Any]]:
     )
 
 
-def _start_before(run: str, step: int, overrides: list[str]) -> tuple[Start, dict[str, Any]]:
+def _job_and_row(run: str, step: int, overrides: list[str]) -> tuple[Job, Row]:
     # Under the ddp engine every rank has the whole gradient to compare its sequences' with.
     job = load_job(run, overrides).changed("engine", name="ddp")
     with storage_errors(run):
-        folder = RunFolder(run)
-        rows = {row["step"]: row for row in read_rows(folder)}
-        if step not in rows:
-            raise JobError(f"{run} has recorded steps up to {max(rows, default=0)}, and not {step}")
-        if earlier := [saved for saved in folder.checkpoints.steps() if saved < step]:
-            start = start_from(job, folder, folder.checkpoints.chosen(earlier[-1]))
-        elif origin := folder.notes().get("branched_from"):
-            raise JobError(f"{run} has no checkpoint before step {step}; try {origin['run']}")
-        else:
-            start = fresh_start(job, folder, folder.source_record())
-    return start, rows[step]
+        rows = {row["step"]: row for row in read_rows(RunFolder(run))}
+    if step not in rows:
+        raise JobError(f"{run} has recorded steps up to {max(rows, default=0)}, and not {step}")
+    return job.changed("run", dir=run, stop_at_step=None, time_limit_minutes=None), rows[step]
+
+
+def _start_before(step: int, job: Job, folder: RunFolder) -> Start:
+    if earlier := [saved for saved in folder.checkpoints.steps() if saved < step]:
+        return start_from(job, folder, folder.checkpoints.chosen(earlier[-1]))
+    if origin := folder.notes().get("branched_from"):
+        raise JobError(f"{folder.url} has no checkpoint before step {step}; try {origin['run']}")
+    return fresh_start(job, folder, folder.source_record())
 
 
 def _by_sequence(engine: Engine, batch: Tensor, norm: float) -> list[list[float]]:
@@ -98,12 +88,11 @@ def _by_sequence(engine: Engine, batch: Tensor, norm: float) -> list[list[float]
     A share is the part's projection on the whole gradient, so the shares add up to 1.
     """
     step, ranks, rows = engine.step_loss, engine.ranks, batch.shape[1]
-    one_row = StepLoss(step.model, Split(0, 1, 1), step.dtype, step.jit)
     parameters = list(step.model.parameters())
     figures = torch.zeros(3, rows, dtype=torch.float64)
     for row in range(ranks.rank, rows, ranks.world_size):
         ranks.watchdog.feed()
-        loss = one_row(*batch[:, row : row + 1])
+        loss = step(*batch[:, row : row + 1], Split(0, 1, 1))
         parts = torch.autograd.grad(loss / rows, parameters)
         wholes = map(engine.gradient_of, parameters)
         along = sum((part * whole).sum() for part, whole in zip(parts, wholes, strict=True))

@@ -21,9 +21,8 @@ from ...data.settings import DataSettings
 from ...data.sources.listing import SourceRecord, find_source
 from ...data.tokenizer import BUILT_IN, Tokenizer, Tokens, load_tokenizer
 from ...model import LanguageModel, loading
-from ...model.fast.jit import eager
-from ...model.fast.loss import IGNORED, chunk_tokens
 from ...model.generation import generate
+from ...model.scoring import IGNORED, chunk_tokens
 from ...trainer.config.changes import stored_job
 from ...trainer.distributed import hardware
 from ...trainer.errors import JobError, storage_errors
@@ -84,15 +83,15 @@ class Trained:
         limit: int | None = None,
         context: int | None = None,
     ) -> dict[str, Any]:
-        tokens, device = self.tokens(source, column, limit), self.model.embedding.device
+        tokens, device = self.tokens(source, column, limit), self.model.device
         batch = self.batch(tokens, context)
         context = batch.shape[-1]
         is_bf16 = device.type == "cuda" and hardware.has_fast_bf16(device)
-        weights = self.model.weights(torch.bfloat16 if is_bf16 else torch.float32)
         nats = torch.zeros(context, dtype=torch.float64, device=device)  # by position
-        passes = batch.split(max(1, chunk_tokens(device) // context), dim=1)
-        for inputs, targets in tqdm(passes, disable=None, leave=False):
-            nats += self.model.scores(weights, inputs, targets, eager)[0].double().sum(0)
+        micro_batches = batch.split(max(1, chunk_tokens(device) // context), dim=1)
+        with self.model.autocast(torch.bfloat16 if is_bf16 else torch.float32):
+            for inputs, targets in tqdm(micro_batches, disable=None, leave=False):
+                nats += self.model.scores(inputs, targets)[0].double().sum(0)
         counts, total = (batch[1] != IGNORED).sum(0), nats.sum().item()
         count, size = len(tokens) - 1, self.tokenizer.byte_count(tokens[1:])
         edges = [0, *takewhile(context.__gt__, (4**power for power in range(3, 32))), context]
@@ -112,7 +111,7 @@ class Trained:
     def batch(self, tokens: Tokens, context: int | None = None) -> Tensor:
         """Inputs and targets, (2, rows, context), with the last row filled up unscored."""
         context = min(context or self.context, len(tokens) - 1)
-        ids = torch.from_numpy(tokens.astype(int)).to(self.model.embedding.device)
+        ids = torch.from_numpy(tokens.astype(int)).to(self.model.device)
         filling = 0, -(len(ids) - 1) % context
         rows = [F.pad(ids[:-1], filling), F.pad(ids[1:], filling, value=IGNORED)]
         return torch.stack(rows).view(2, -1, context)

@@ -1,27 +1,31 @@
 """A job: every setting, typed and frozen. The defaults are the 236M recipe's."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
-    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    TypeAdapter,
+    field_serializer,
     field_validator,
     model_validator,
 )
 
 from ...data.settings import DataSettings, Name
 from ...model import DeltaConfig, ModelConfig
+from ...model.catalog import ARCHITECTURES, config_class
+from ..optim import OPTIMIZERS
+from ..optim.base import OptimizerSettings
 from ..optim.schedule import Decay, Schedule
 
-Beta = Annotated[float, Field(ge=0, lt=1)]
-
+_STRICT = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 _MOST_MIXED_TOKENS = 2**28
 
 
@@ -38,23 +42,12 @@ class RunSettings:
 class TrainSettings:
     steps: PositiveInt = 38_146
     batch_tokens: PositiveInt = 262_144
-    micro_batch: PositiveInt | Literal["auto"] = "auto"  # the most sequences in one pass
+    micro_batch: PositiveInt | Literal["auto"] = "auto"  # the most sequences in one
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     compile: bool = True
     recompute: bool = False  # activations, in the backward pass
     clip: PositiveFloat = 1.0
     skip_steps: tuple[PositiveInt, ...] = ()  # their batches are passed over
-
-
-@dataclass(frozen=True)
-class OptimizerSettings:
-    name: Literal["adamw", "muon"] = "adamw"
-    lr: PositiveFloat = 4e-4
-    beta1: Beta = 0.9
-    beta2: Beta = 0.95
-    weight_decay: NonNegativeFloat = 0.1
-    momentum: Beta = 0.95  # Muon's
-    muon_lr_scale: PositiveFloat = 1  # Muon's rate over `lr`
 
 
 @dataclass(frozen=True)
@@ -102,13 +95,16 @@ class WandbSettings:
     group: Name | None = None
 
 
+def _require_one_of(key: str, value: Any, table: Mapping[str, Any]) -> None:
+    if value not in table:
+        raise ValueError(f"{key} should be one of {', '.join(map(repr, table))}, not {value!r}")
+
+
 class Job(BaseModel):
-    model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
-    )
+    model_config = ConfigDict(frozen=True) | _STRICT
 
     run: RunSettings
-    model: ModelConfig = Field(DeltaConfig(), discriminator="kind")
+    model: ModelConfig = DeltaConfig()
     data: DataSettings
     train: TrainSettings = TrainSettings()
     optimizer: OptimizerSettings = OptimizerSettings()
@@ -118,6 +114,28 @@ class Job(BaseModel):
     diagnostics: DiagnosticsSettings = DiagnosticsSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     wandb: WandbSettings = WandbSettings()
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _choose_architecture(cls, section: Any) -> Any:
+        if not isinstance(section, dict):
+            return section
+        _require_one_of("kind", kind := section.get("kind"), ARCHITECTURES)
+        config: Any = config_class(str(kind))
+        if unknown := section.keys() - {field.name for field in fields(config)}:
+            raise ValueError(f"{min(unknown)} is not a setting of a {kind}")
+        # Only within another type does a plain dataclass take on pydantic's options.
+        return TypeAdapter(list[config], config=_STRICT).validate_python([section])[0]
+
+    @field_serializer("model")
+    def _with_all_fields(self, config: ModelConfig) -> dict[str, Any]:
+        return asdict(config)
+
+    @field_validator("optimizer")
+    @classmethod
+    def _check_optimizer(cls, section: OptimizerSettings) -> OptimizerSettings:
+        _require_one_of("name", section.name, OPTIMIZERS)
+        return section
 
     @field_validator("run", "data", mode="before")
     @classmethod
@@ -140,10 +158,10 @@ class Job(BaseModel):
             )
         if self.data.mix_steps > max(1, _MOST_MIXED_TOKENS // self.train.batch_tokens):
             raise ValueError(f"data.mix_steps may span {_MOST_MIXED_TOKENS:,} tokens at most")
-        if self.optimizer.name == "muon" and self.engine.name == "deepspeed":
+        if self.engine.name == "deepspeed" and not OPTIMIZERS[self.optimizer.name].is_elementwise:
             raise ValueError(
-                "optimizer.name muon needs whole matrices, which DeepSpeed's ZeRO cuts up; "
-                "set engine.name=ddp, where the ranks share Muon's work"
+                f"optimizer.name {self.optimizer.name} needs whole matrices, which DeepSpeed's "
+                "ZeRO cuts up; set engine.name=ddp"
             )
         plan = self.lr_schedule
         if plan.warmup_steps + plan.decay_steps > plan.steps:

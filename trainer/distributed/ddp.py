@@ -8,20 +8,16 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 from ..config.job import Job
-from ..optim.adamw import fill_state
-from ..optim.muon import Muon
 from ..step import StepLoss
-from .engine import Engine, Gradient
+from .engine import Engine
 from .ranks import Ranks
 
 
 class DDPEngine(Engine):
+    is_sharded = False
+
     def __init__(self, step_loss: StepLoss, job: Job, ranks: Ranks) -> None:
         super().__init__(step_loss, job, ranks)
-        fill_state(self.optimizer)
-        matrices = self.model.matrices() if job.optimizer.name == "muon" else []
-        self._muon = Muon(matrices, job.optimizer, step_loss.dtype, ranks)
-        self._states = dict(self.optimizer.state) | self._muon.state
         self._module: nn.Module = step_loss
         if ranks.world_size > 1:
             self._module = DistributedDataParallel(
@@ -40,26 +36,25 @@ class DDPEngine(Engine):
         (loss * self.ranks.world_size).backward()  # DDP averages what should add up
         return loss
 
-    def _own_gradients(self) -> list[Tensor]:
-        return list(map(self.gradient_of, self.model.parameters())) if self.ranks.is_rank0 else []
+    def _local_gradients(self) -> list[Tensor]:
+        return list(map(self.gradient_of, self.model.parameters()))
 
     def _step(self) -> None:
         self.optimizer.step()
 
-    def update(self, gradient: Gradient, lr: float) -> None:
-        if gradient.is_finite:
-            self._muon.step(lr, self._excess(gradient))
-        super().update(gradient, lr)
+    def _skip(self) -> None:
+        self.model.zero_grad()
 
     def gradient_of(self, parameter: nn.Parameter) -> Tensor:
         assert parameter.grad is not None
         return parameter.grad
 
-    def _state_keys(self, parameter: nn.Parameter) -> Iterable[str]:
-        return self._states[parameter].keys()
-
-    def _get_state(self, parameter: nn.Parameter, key: str) -> Tensor:
-        return self._states[parameter][key]
+    def _get_state(self, parameter: nn.Parameter) -> Iterable[tuple[str, Tensor]]:
+        return self.optimizer.state[parameter].items()
 
     def _set_state(self, parameter: nn.Parameter, key: str, value: Tensor) -> None:
-        self._states[parameter][key].copy_(value)
+        self.optimizer.state[parameter][key] = value
+
+    def close(self) -> None:
+        super().close()
+        self._module = self.step_loss

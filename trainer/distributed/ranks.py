@@ -1,11 +1,12 @@
 """The processes of one job, and how they agree."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -18,33 +19,39 @@ from .rendezvous import Rendezvous
 from .watchdog import Watchdog
 
 T = TypeVar("T")
-Held = TypeVar("Held")
 
 POLL_SECONDS = 0.5
 
 
 class Ranks:
-    """Rank 0 is the lead: it alone reads the source and writes the run folder.
+    """This object joins the process group. As a context manager, it also leaves it.
 
     From the first moment to `close`, a rank ends if it has not heard from all the others for
     `hang_minutes`: each exchange on the host feeds its watchdog.
     """
 
     def __init__(self, hang_minutes: float = RunSettings.hang_minutes) -> None:
-        self.watchdog = Watchdog(hang_minutes)
-        meeting, fault = Rendezvous(), ""
-        self.rank, self.world_size = meeting.rank, meeting.world_size
+        self.watchdog, self._excepthook = Watchdog(hang_minutes), sys.excepthook
+        try:
+            self._connect()
+        except BaseException:
+            self.watchdog.close()
+            raise
+
+    def _connect(self) -> None:
+        rendezvous, fault = Rendezvous(), ""
+        self.rank, self.world_size = rendezvous.rank, rendezvous.world_size
         try:
             self.device = hardware.rank_device()
         except JobError as error:
             fault = f"rank {self.rank}: {error}" if self.world_size > 1 else str(error)
-        if faults := [*filter(None, meeting.exchange("device", fault))]:
+        if faults := [*filter(None, rendezvous.exchange("device", fault))]:
             raise JobError(faults[0])  # on every rank, though one card alone may be at fault
         os.environ.setdefault("LOCAL_RANK", "0")  # DeepSpeed insists
         timeout = timedelta(days=1, minutes=self.watchdog.minutes)  # the watchdog comes first
         dist.init_process_group(
             "nccl" if self.device.type == "cuda" else "gloo",
-            store=meeting.store,
+            store=rendezvous.store,
             rank=self.rank,
             world_size=self.world_size,
             timeout=timeout,
@@ -57,25 +64,26 @@ class Ranks:
     def is_rank0(self) -> bool:
         return self.rank == 0
 
-    def on_lead(self, action: Callable[[], T], is_reading: bool = False) -> T | None:
-        """Run on the lead, which alone gets the result. If it raises, all ranks raise.
+    def run_on_rank0(self, action: Callable[[], T], may_be_slow: bool = False) -> T:
+        """Run an action on rank 0, and give every rank its result or raise its error on all.
 
-        Reading may take any time, as indexing a source or fetching a checkpoint can take hours.
+        A slow action may take any time, as indexing a source or fetching a checkpoint takes hours.
         """
         result = error = None
-        with self._staying_in_touch() if is_reading else nullcontext():
+        with self._staying_in_touch() if may_be_slow else nullcontext():
             if self.is_rank0:
                 try:
                     result = action()
                 except EXPLAINED as raised:
                     error = raised
-        if error := self._told(error):
+        result, error = self.broadcast_object((result, error))
+        if error:
             raise error
-        return result
+        return cast(T, result)
 
     @contextmanager
     def _staying_in_touch(self) -> Iterator[None]:
-        """Keep the ranks meeting, on a thread, until the lead has left the block."""
+        """Keep the ranks meeting, on a thread, until rank 0 has left the block."""
         has_left = threading.Event()
 
         def keep_meeting() -> None:
@@ -91,11 +99,7 @@ class Ranks:
             has_left.set()
             thread.join()
 
-    def ask(self, held: Held | None, question: Callable[[Held], T], is_reading: bool = False) -> T:
-        """Put a question to something that only the lead holds. All ranks get the answer."""
-        return self._told(self.on_lead(lambda: question(cast(Held, held)), is_reading))
-
-    def _told(self, value: Any) -> Any:
+    def broadcast_object(self, value: T) -> T:
         box = [value]
         if self.world_size > 1:
             dist.broadcast_object_list(box, src=0, group=self._host)
@@ -119,15 +123,24 @@ class Ranks:
         return [int(value) for value in self.all_reduce(values, dist.ReduceOp.MAX)]
 
     def broadcast(self, tensor: Tensor | None, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """The lead's tensor, on every rank's device."""
-        spread = torch.empty(tuple(shape), dtype=dtype, device=self.device)
+        """Return rank 0's tensor on every rank's device."""
+        on_device = torch.empty(tuple(shape), dtype=dtype, device=self.device)
         if tensor is not None:
-            spread.copy_(tensor, non_blocking=True)
+            on_device.copy_(tensor, non_blocking=True)
         if self.world_size > 1:
-            dist.broadcast(spread, src=0)
-        return spread
+            dist.broadcast(on_device, src=0)
+        return on_device
 
-    def close(self) -> None:
-        dist.barrier(self._host)
+    def close(self, wait_for_others: bool = True) -> None:
+        if wait_for_others:
+            dist.barrier(self._host)
         dist.destroy_process_group()
+        sys.excepthook = self._excepthook  # torch wraps it for each group
+        del self._host  # its threads last as long as it does
         self.watchdog.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        self.close(wait_for_others=kind is None)

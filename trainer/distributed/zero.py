@@ -3,6 +3,7 @@
 import logging
 import os
 import warnings
+from collections.abc import Iterator
 from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +13,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..config.job import Job
-from ..optim.adamw import fill_state
 from ..step import StepLoss
 from .engine import Engine
 from .hardware import DTYPES
@@ -31,6 +31,11 @@ def _data_parallel(ranks: Ranks) -> SimpleNamespace:
     )
 
 
+def _patch(stack: ExitStack, owner: object, name: str, replacement: object) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, replacement)
+
+
 def _span(parameter: Any) -> slice | None:
     """The part of the flattened parameter whose optimizer state this rank holds."""
     if parameter._hp_mapping is None:
@@ -39,7 +44,20 @@ def _span(parameter: Any) -> slice | None:
     return slice(address.start, address.start + address.numel)
 
 
+def _fragment(parameter: Any, shard: Tensor) -> Tensor:
+    """Return the parameter's part of a tensor that is laid out as this rank's share of a group."""
+    address = parameter._hp_mapping.hp_fragment_address
+    return shard.narrow(0, address.start, address.numel)
+
+
+def _is_sharded(key: str, value: Tensor, like: Tensor) -> bool:
+    """Say whether a piece of optimizer state has an entry for each element of its parameter."""
+    return key != "step" and value.shape == like.shape
+
+
 class ZeroEngine(Engine):
+    is_sharded = True
+
     def __init__(self, step_loss: StepLoss, job: Job, ranks: Ranks) -> None:
         super().__init__(step_loss, job, ranks)
         os.environ["DS_ACCELERATOR"] = ranks.device.type
@@ -53,6 +71,7 @@ class ZeroEngine(Engine):
         self._utils = deepspeed.utils
         # Computing waits for one bucket before the next is sent, so a layer must not fill two.
         largest_layer = max(sum(map(Tensor.numel, each.parameters())) for each in self.model.layers)
+        groups = [list(group["params"]) for group in self.optimizer.param_groups]
         self._engine, self._zero, *_ = deepspeed.initialize(
             model=step_loss,
             optimizer=self.optimizer,
@@ -61,6 +80,7 @@ class ZeroEngine(Engine):
             config={
                 "train_micro_batch_size_per_gpu": 1,
                 "gradient_clipping": 0,
+                "zero_allow_untested_optimizer": True,
                 "gradient_allreduce_op": "sum",
                 "communication_data_type": self.wire if ranks.world_size > 1 else "fp32",
                 "timers": {"throughput": {"enabled": False}},
@@ -75,22 +95,20 @@ class ZeroEngine(Engine):
         )
         self._patches = ExitStack()
         if self._zero.reduction_stream is not None:
-            self._patch(deepspeed.get_accelerator(), "synchronize", self._wait_for_reductions)
+            _patch(
+                self._patches, deepspeed.get_accelerator(), "synchronize", self._wait_for_reductions
+            )
         if ranks.world_size > 1:
-            self._patch(deepspeed.runtime.zero.stage_1_and_2, "all_gather_dp_groups", lambda **_: 0)
+            stages = deepspeed.runtime.zero.stage_1_and_2
+            _patch(self._patches, stages, "all_gather_dp_groups", lambda **_: 0)
             self.optimizer.register_step_post_hook(lambda *_: self._all_gather_updates())
         # The optimizer's parameters are now this rank's part of each group, flattened.
         masters = [group["params"][0] for group in self.optimizer.param_groups]
         self._weights_of = dict(zip(masters, self._zero.bit16_groups_flat, strict=True))
-        fill_state(self.optimizer)
-        self._zero._relink_hp_params_optimizer_state()
+        self._master_of = {p: m for m, group in zip(masters, groups, strict=True) for p in group}
         parameters = list(self.model.parameters())
         by_rank = ranks.all_gather([_span(each) for each in parameters])
         self._spans = dict(zip(parameters, zip(*by_rank, strict=True), strict=True))
-
-    def _patch(self, owner: object, name: str, replacement: object) -> None:
-        self._patches.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, replacement)
 
     def _wait_for_reductions(self) -> None:
         """Order DeepSpeed's two streams, for which it would stop the host at each bucket."""
@@ -115,11 +133,18 @@ class ZeroEngine(Engine):
         self._engine.backward(loss)
         return loss
 
-    def _own_gradients(self) -> list[Tensor]:
+    def _local_gradients(self) -> list[Tensor]:
         return [part for group in self._zero.averaged_gradients.values() for part in group]
 
     def _step(self) -> None:
         self._engine.step()
+
+    def _skip(self) -> None:
+        # DeepSpeed clears its buffers only in a step, which it cuts short on an overflow.
+        with ExitStack() as patches:
+            _patch(patches, self._zero, "check_grad_overflow", True)
+            _patch(patches, self._zero, "has_overflow", lambda *_: True)
+            self._engine.step()
 
     def gradient_of(self, parameter: nn.Parameter) -> Tensor:
         return self._utils.safe_get_full_grad(parameter)
@@ -128,29 +153,35 @@ class ZeroEngine(Engine):
         # The next update starts from a master copy, which would not see the change.
         self._utils.safe_set_full_fp32_param(parameter, parameter.detach())
 
-    def _get_state(self, parameter: nn.Parameter, key: str) -> Tensor:
-        if key == "step":
-            return next(iter(self.optimizer.state.values()))["step"]
+    def _get_state(self, parameter: nn.Parameter) -> Iterator[tuple[str, Tensor]]:
+        master = self._master_of[parameter]
+        for key, value in sorted(self.optimizer.state[master].items()):
+            yield key, self._gather(parameter, value) if _is_sharded(key, value, master) else value
+
+    def _gather(self, parameter: nn.Parameter, shard: Tensor) -> Tensor:
         # DeepSpeed's own way is to all-reduce the whole tensor, which moves several times as much.
-        whole = parameter.new_empty(parameter.numel())
+        whole = shard.new_empty(parameter.numel())
         for owner, span in enumerate(self._spans[parameter]):
             if span and owner == self.ranks.rank:
-                part = parameter._hp_mapping.get_optim_state_fragment(key)  # type: ignore[attr-defined]
                 if self.ranks.is_rank0:
-                    whole[span] = part
+                    whole[span] = _fragment(parameter, shard)
                 else:
-                    dist.send(part, 0)
+                    dist.send(_fragment(parameter, shard), 0)
             elif span and self.ranks.is_rank0:
                 dist.recv(whole[span], owner)
         return whole.view_as(parameter)
 
     def _set_state(self, parameter: nn.Parameter, key: str, value: Tensor) -> None:
-        if key == "step":
-            for state in self.optimizer.state.values():
-                state["step"].copy_(value)
-        else:
-            self._utils.safe_set_full_optimizer_state(parameter, value, key)
+        state = self.optimizer.state[master := self._master_of[parameter]]
+        if not _is_sharded(key, value, parameter):
+            state[key] = value
+            return
+        if key not in state:
+            state[key] = value.new_zeros(master.shape)
+        if span := _span(parameter):
+            _fragment(parameter, state[key]).copy_(value.flatten()[span])
 
     def close(self) -> None:
+        super().close()
         self._patches.close()
         self._engine.destroy()

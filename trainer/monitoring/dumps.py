@@ -1,16 +1,13 @@
 """The JSON files under diagnostics/ and spikes/, and validation.json."""
 
 import json
-import logging
 import re
-from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection
 from typing import Any
 
 from ...checkpoints.folder import Folder
+from ..background import BackgroundWriter
 from .metrics import finite
-
-log = logging.getLogger(__name__)
 
 DIAGNOSTICS = "diagnostics"
 SPIKES = "spikes"
@@ -32,18 +29,16 @@ def read_dumps(run: Folder, kind: str) -> list[dict[str, Any]]:
     return [json.loads(content) for content in contents if content]  # a live run removes some
 
 
-class DumpWriter:
-    """In the background and in order. Losing a dump never ends a run."""
-
+class DumpWriter(BackgroundWriter):
     def __init__(self, run: Folder) -> None:
+        super().__init__(f"could not write to {run.url}")
         self._run = run
-        self._worker = ThreadPoolExecutor(1)
 
     def write(self, kind: str, dump: dict[str, Any]) -> None:
-        self._submit(lambda: (self._run / kind).write(_name(dump["step"]), _encoded(dump)))
+        self.submit(lambda: (self._run / kind).write(_name(dump["step"]), _encoded(dump)))
 
     def write_validation(self, losses: dict[str, Any]) -> None:
-        self._submit(lambda: self._run.write(VALIDATION_FILE, _encoded(losses)))
+        self.submit(lambda: self._run.write(VALIDATION_FILE, _encoded(losses)))
 
     def keep_only(self, kind: str, steps: Collection[int]) -> None:
         def remove_others() -> None:
@@ -52,19 +47,7 @@ class DumpWriter:
                 if step not in steps:
                     folder.remove(_name(step))
 
-        self._submit(remove_others)
-
-    def flush(self) -> None:
-        self._worker.submit(int).result()
-
-    def _submit(self, action: Callable[[], None]) -> None:
-        def attempt() -> None:
-            try:
-                action()
-            except Exception as error:
-                log.warning("could not write a dump to %s: %s", self._run.url, error)
-
-        self._worker.submit(attempt)
+        self.submit(remove_others)
 
 
 def _encoded(content: dict[str, Any]) -> bytes:

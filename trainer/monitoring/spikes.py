@@ -79,7 +79,7 @@ def measure_spike(engine: Engine, batch: Tensor, gradient: Gradient) -> Dump:
 
 def worst_sequences(
     badness: list[float],
-    delivery: TrainingBatch,
+    batch: TrainingBatch,
     tokenizer: Tokenizer,
     count: int = _WORST_SEQUENCES,
 ) -> list[dict[str, Any]]:
@@ -90,10 +90,10 @@ def worst_sequences(
     return [
         {
             "row": row,
-            "text": tokenizer.decode(delivery.batch.inputs[row]),
+            "text": tokenizer.decode(batch.inputs[row]),
             "documents": [
-                {"file": file, "piece": piece, "document": document}
-                for file, piece, document in delivery.origins_of(row)
+                {"file": file, "piece": chunk, "document": document}
+                for file, chunk, document in batch.origins_of(row)
             ],
         }
         for row in rows[:count]

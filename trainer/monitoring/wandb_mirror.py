@@ -2,13 +2,13 @@
 
 import logging
 import os
-import queue
-import threading
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from ...checkpoints.folder import Folder
 from ...data.cache import cache_folder
+from ..background import BackgroundWriter
 from ..config.job import Job
 from .diagnostics import Dump
 from .dumps import SPIKES, read_dumps
@@ -33,12 +33,22 @@ def chosen_mode(job: Job) -> Any:
 
 
 class WandbMirror:
-    def __init__(self, job: Job, run_id: str, folder: Folder) -> None:
-        self._job, self._run_id, self._folder = job, run_id, folder
-        self._tasks: queue.SimpleQueue[Callable[[Any], object] | None] = queue.SimpleQueue()
+    def __init__(self, job: Job, folder: Folder) -> None:
+        self._job, self._folder = job, folder
+        self._writer = BackgroundWriter("wandb did not take something; metrics.jsonl has it all")
         self._spike_rows: list[list[Any]] = []
-        self._thread = threading.Thread(target=self._serve, daemon=True)
-        self._thread.start()
+        self._run: Any = None
+
+    def start(self, run_id: str) -> None:
+        def task() -> None:
+            try:
+                os.environ.setdefault("WANDB_SILENT", "true")
+                if (mode := chosen_mode(self._job)) != "disabled":
+                    self._open(run_id, mode)
+            except Exception as error:
+                log.warning("wandb gave up, and training goes on without it: %s", error)
+
+        self._writer.submit(task)
 
     def log(self, row: Row) -> None:
         numbers = {key: value for key, value in row.items() if not isinstance(value, str)}
@@ -75,28 +85,24 @@ class WandbMirror:
         self._submit(lambda run: run.alert(title, text, level="WARN", wait_duration=600))
 
     def close(self, seconds: float) -> None:
-        self._tasks.put(None)
-        self._thread.join(seconds)
+        self._submit(lambda run: run.finish())
+        self._writer.submit(self._end_service)
+        self._writer.close(seconds)
 
     def _submit(self, task: Callable[[Any], object]) -> None:
-        if self._thread.is_alive():
-            self._tasks.put(task)
+        self._writer.submit(lambda: self._run and task(self._run))
 
-    def _serve(self) -> None:
-        try:
-            os.environ.setdefault("WANDB_SILENT", "true")
-            if (mode := chosen_mode(self._job)) != "disabled":
-                self._mirror(mode)
-        except Exception as error:
-            log.warning("wandb gave up, and training goes on without it: %s", error)
+    def _end_service(self) -> None:
+        if self._job.wandb.mode != "disabled" and (wandb := sys.modules.get("wandb")):
+            wandb.teardown()
 
-    def _mirror(self, mode: Any) -> None:
+    def _open(self, run_id: str, mode: Any) -> None:
         import wandb
 
         job = self._job
         self._spike_rows += map(_spike_row, read_dumps(self._folder, SPIKES))
-        run = wandb.init(
-            id=self._run_id,
+        self._run = run = wandb.init(
+            id=run_id,
             resume="allow" if mode == "online" else None,
             mode=mode,
             name=job.name,
@@ -114,16 +120,6 @@ class WandbMirror:
         run.define_metric("*", step_metric="step")
         if mode == "online":
             log.info("wandb: %s", run.url)
-        failures = 0
-        while task := self._tasks.get():
-            try:
-                task(run)
-            except Exception as error:  # one picture must not cost the rest of the run's curves
-                failures += 1
-                if failures == 1:
-                    log.warning("wandb did not take something; metrics.jsonl has it all: %s", error)
-        run.finish()
-        wandb.teardown()
 
 
 _SPIKE_COLUMNS = ("step", "grad_norm", "usual_norm", "loss", "largest in", "worst sequence")

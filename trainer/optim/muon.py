@@ -1,4 +1,4 @@
-"""Muon: each matrix moves along its Nesterov momentum, made nearly orthogonal.
+"""Muon moves each matrix along its Nesterov momentum, made nearly orthogonal.
 
 `torch.optim.Muon` is the tests' reference. It would have every rank do all the work, one matrix at
 a time, and in bf16 even on a processor that only emulates it.
@@ -13,8 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..config.job import OptimizerSettings
-from ..distributed.ranks import Ranks
+from .base import Groups, OptimizerSettings
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ROUNDS = 5
@@ -22,7 +21,7 @@ _UPDATE_RMS = 0.2  # about AdamW's, so that one learning rate suits both
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """(count, rows, columns), with the singular values brought near 1."""
+    """Bring the singular values of (count, rows, columns) matrices near 1."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT).mT
     a, b, c = _NEWTON_SCHULZ
@@ -33,53 +32,55 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     return x
 
 
-def assign_to_ranks(matrices: Sequence[Tensor], ranks: int) -> list[list[Tensor]]:
-    """The costliest first, each to the rank with the least work so far."""
+def assign_to_ranks(matrices: Sequence[Tensor], world_size: int) -> list[list[Tensor]]:
+    """Give each matrix, the costliest first, to the rank with the least work so far."""
 
     def cost(matrix: Tensor) -> int:
         short, long = sorted(matrix.shape)
         return short * short * (2 * long + short)
 
-    shares: list[list[Tensor]] = [[] for _ in range(ranks)]
+    shares: list[list[Tensor]] = [[] for _ in range(world_size)]
     for matrix in sorted(matrices, key=cost, reverse=True):
         min(shares, key=lambda share: sum(map(cost, share))).append(matrix)
     return shares
 
 
-class Muon:
-    """Every rank keeps every momentum. One orthogonalises it, and sends the others the result."""
+class Muon(torch.optim.AdamW):
+    """Muon steps the layers' matrices, and leaves the other parameters to AdamW.
 
-    def __init__(
-        self,
-        matrices: Sequence[Tensor],
-        settings: OptimizerSettings,
-        dtype: torch.dtype,
-        ranks: Ranks,
-    ) -> None:
-        self.state = {matrix: {"momentum": torch.zeros_like(matrix)} for matrix in matrices}
+    Every rank keeps every momentum. One orthogonalises it, and sends the others the result.
+    """
+
+    def __init__(self, groups: Groups, settings: OptimizerSettings, dtype: torch.dtype) -> None:
+        super().__init__(groups[1:], settings.lr, (settings.beta1, settings.beta2), fused=True)
+        matrices = groups[0]["params"]
+        self.state.update({matrix: {"momentum": torch.zeros_like(matrix)} for matrix in matrices})
         self._settings, self._dtype = settings, dtype
         self._directions: dict[Tensor, Tensor] = {}
         self._buffers: dict[int, Tensor] = {}  # a rank's directions, side by side
         self._mine: dict[torch.Size, list[Tensor]] = defaultdict(list)
-        for owner, share in enumerate(assign_to_ranks(matrices, ranks.world_size)):
+        for owner, share in enumerate(assign_to_ranks(matrices, dist.get_world_size())):
             if sizes := [matrix.numel() for matrix in share]:
                 self._buffers[owner] = share[0].new_empty(sum(sizes), dtype=dtype)
                 for matrix, part in zip(share, self._buffers[owner].split(sizes), strict=True):
                     self._directions[matrix] = part.view_as(matrix)
-                    if owner == ranks.rank:
+                    if owner == dist.get_rank():
                         self._mine[matrix.shape].append(matrix)
 
     @torch.no_grad()
-    def step(self, lr: float, excess: float) -> None:
-        """With the gradients divided by `excess`."""
-        beta, lr = self._settings.momentum, lr * self._settings.muon_lr_scale
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        super().step()
+        beta, lr = (
+            self._settings.momentum,
+            self.param_groups[0]["lr"] * self._settings.muon_lr_scale,
+        )
 
         def blended(momentum: Tensor, matrix: Tensor) -> Tensor:
             assert matrix.grad is not None
-            return momentum.mul_(beta).add_(matrix.grad, alpha=(1 - beta) / excess)
+            return momentum.mul_(beta).add_(matrix.grad, alpha=1 - beta)
 
-        for matrix, state in self.state.items():
-            blended(state["momentum"], matrix)
+        for matrix in self._directions:
+            blended(self.state[matrix]["momentum"], matrix)
         for alike in self._mine.values():
             ahead = [blended(self.state[m]["momentum"].clone(), m).to(self._dtype) for m in alike]
             for matrix, direction in zip(alike, orthogonalised(torch.stack(ahead)), strict=True):

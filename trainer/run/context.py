@@ -1,12 +1,42 @@
-"""When to stop and when to save, agreed by all ranks."""
+"""`Run` is one launch of a job: it opens all that training needs, and closes all that it opened."""
 
+import logging
+import math
 import signal
+import threading
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from enum import IntEnum
+from typing import Any, Self
 
-from ..config.job import RunSettings
-from ..distributed.ranks import Ranks
-from .recorder import Lead
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from ...data.errors import DataError, Outage
+from ...data.loader import Loader
+from ...data.order.held_out import CorpusStatistics, Validation
+from ...data.order.stream import TrainingBatch
+from ...data.tokenizer import Tokenizer
+from ..build import engine_at
+from ..config.job import Job
+from ..distributed import hardware
+from ..distributed.ranks import POLL_SECONDS, Ranks
+from ..errors import RunFailed, storage_errors
+from ..monitoring.spikes import SpikeDetector
+from ..validation import as_tensor
+from .folder import RunFolder
+from .lock import RunLock
+from .recorder import FolderRecorder, Recorder
+from .start import Start, check_budget, find_start, starting_weights
+
+log = logging.getLogger(__name__)
+
+_OPENING = (
+    "{parameters:,} parameters in {precision} on {ranks} x {device} ({engine}); "
+    "a step is {passes_a_step} x {micro_batch} sequences a rank"
+)
 
 
 class Stop(IntEnum):
@@ -15,51 +45,196 @@ class Stop(IntEnum):
     TIME_LIMIT = 2
     REQUEST = 3
     SIGNAL = 4
-    TROUBLE = 5
+    ERROR = 5
 
 
-class Control:
-    """Whoever waits for anything does so by asking `agree` over and over."""
+class Run:
+    """A run owns the data loader, the engine, the signal handlers, the lock and the writers.
+
+    Every rank enters it and makes every call. Only rank 0 has a loader, and a recorder that writes.
+    """
 
     def __init__(
-        self, settings: RunSettings, launched: float, ranks: Ranks, lead: Lead | None
+        self,
+        job: Job,
+        ranks: Ranks,
+        launched: float | None = None,
+        replay_from: Callable[[Job, RunFolder], Start] | None = None,
     ) -> None:
-        self.stop = Stop.NO
-        self.save_is_due = False
-        self._ranks, self._lead = ranks, lead
-        self._deadline = launched + 60 * (settings.time_limit_minutes or float("inf"))
+        """Prepare to go on from the newest checkpoint, or to replay without writing anything.
+
+        The job's time limit counts from `launched`, which is in monotonic time.
+        """
+        self.job, self.ranks, self._replay_from = job, ranks, replay_from
+        self.recorder = Recorder()
+        self.batch: TrainingBatch | None = None  # the latest, with its origins; on rank 0 only
+        self.stop, self.save_is_due, self.may_save = Stop.NO, False, True
+        self.error: Exception | None = None  # what ends the run once it has saved
+        minutes = job.run.time_limit_minutes or math.inf
+        self._deadline = (launched or time.monotonic()) + 60 * minutes
         self._signalled = False
+        self._start: Start | None = None
+        self._loader: Loader | None = None
+
+    def __enter__(self) -> Self:
+        with ExitStack() as self._stack:
+            self._open()
+            self._stack = self._stack.pop_all()
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error:
+            self._stack.__exit__(kind, error, traceback)
+            return
+        reason = self.stop.name.lower().replace("_", " ")
+        with self._stack, self._time_for_storage():
+            self.ranks.run_on_rank0(lambda: self.recorder.finish(self.step, reason, self.error))
+
+    def _open(self) -> None:
+        ranks = self.ranks
+        # Any progress bar, ours or the compiler's, would start a thread that outlives the run.
+        self._stack.callback(setattr, tqdm, "monitor_interval", tqdm.monitor_interval)
+        tqdm.monitor_interval = 0
+        found = ranks.run_on_rank0(self._find_start, may_be_slow=True)
+        self.job, self.step, self.tokenizer, self.spikes = found
+        self.saved_step = self.step
+        self.validation, statistics = ranks.run_on_rank0(self._hold_out, may_be_slow=True)
+        weights = starting_weights(self._start, statistics) if self._start else None
+        self.engine = engine_at(self.job, self.tokenizer.vocab_size, weights, ranks)
+        self._stack.callback(self.engine.close)
+        if self.step:
+            self.engine.load_optimizer(self._start.checkpoint if self._start else None)
+        if not self._replay_from:
+            self._catch_signals()
+            ranks.run_on_rank0(lambda: self._take_folder(statistics))
+        self._start = None  # its checkpoint is mapped from files that pruning will remove
+
+    def _find_start(self) -> tuple[Job, int, Tokenizer, SpikeDetector]:
+        with storage_errors(self.job.run.dir):
+            folder = RunFolder(self.job.run.dir)
+            self._lock = None if self._replay_from else RunLock(folder)
+            self._start = start = (self._replay_from or find_start)(self.job, folder)
+        self._loader = Loader(start.source, start.job.data, start.tokenizer, start.order)
+        self._stack.callback(self._loader.close)
+        spikes = SpikeDetector(start.rows, start.job.diagnostics.spike_dumps)
+        return start.job, start.step, start.tokenizer, spikes
+
+    def _hold_out(self) -> tuple[Validation, CorpusStatistics | None]:
+        assert self._start and self._loader
+        validation, statistics = self._loader.held_out()
+        if statistics and not self._replay_from:
+            check_budget(self._start, statistics)
+        return validation, statistics
+
+    def _catch_signals(self) -> None:
+        if threading.current_thread() is not threading.main_thread():  # no other may catch them
+            return
         # A closed terminal sends SIGHUP, unless nohup has seen to it.
         hang_up = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-        self._usual_handlers = {
-            number: signal.signal(number, self._on_signal)
-            for number in (signal.SIGTERM, signal.SIGINT, *hang_up)
-        }
+        for number in (signal.SIGTERM, signal.SIGINT, *hang_up):
+            self._stack.callback(signal.signal, number, signal.signal(number, self._on_signal))
 
     def _on_signal(self, *_: object) -> None:
         self._signalled = True
 
-    def agree(self, lead_is_ready: bool = False) -> bool:
-        """Bring `stop` and `save_is_due` up to date, and tell all ranks the lead's answer."""
-        lead = self._lead
+    def _take_folder(self, statistics: CorpusStatistics | None) -> None:
+        """Start to write. Up to here, a launch has changed nothing."""
+        assert self._start and self._lock
+        notes, stack = self._notes(statistics), self._stack.enter_context(ExitStack())
+        self.recorder = FolderRecorder(stack, self._start, self._lock, self.spikes, notes)
+        log.info("%s", _OPENING.format(engine=self.job.engine.name, **notes))
+        if self.step:
+            log.info("resuming from step %d", self.step)
+        else:
+            log.info("the unigram prior alone has val_loss %.4f", notes["unigram_val_loss"])
+        if self._start.changes:
+            log.info("changed since then: %s", ", ".join(self._start.changes))
+
+    def _notes(self, statistics: CorpusStatistics | None) -> dict[str, Any]:
+        """Return what job.yaml records beside the settings."""
+        step_loss, text = self.engine.step_loss, self.validation.text
+        notes = {
+            "parameters": step_loss.model.parameter_count(),
+            "flops_per_token": step_loss.model.flops_per_token(self.job.data.context),
+            "device": hardware.device_name(self.ranks.device),
+            "ranks": self.ranks.world_size,
+            "precision": hardware.PRECISIONS[step_loss.dtype],
+            "micro_batch": step_loss.split.micro_batch,
+            "passes_a_step": step_loss.split.accumulation_steps(self.job.batch_rows),
+            "validation_hash": text.digest(),
+        }
+        if statistics:
+            notes["training_tokens"] = statistics.training_tokens
+            notes["unigram_val_loss"] = statistics.unigram_loss(text.targets)
+        return notes
+
+    def synchronize(self, is_waiting: bool = False) -> bool:
+        """Agree on `stop` and `save_is_due`, and say whether any rank is waiting for something.
+
+        Each call feeds the watchdog, so whoever waits does so by calling it over and over.
+        """
         reasons = {
             Stop.TIME_LIMIT: time.monotonic() > self._deadline,
-            Stop.REQUEST: lead and lead.lock.stop_requested,
+            Stop.REQUEST: self.recorder.stop_requested(),
             Stop.SIGNAL: self._signalled,
-            Stop.TROUBLE: lead and lead.trouble,
+            Stop.ERROR: self.error,
         }
-        stop, save_is_due, is_ready = self._ranks.all_reduce_max(
+        stop, save_is_due, any_is_waiting = self.ranks.all_reduce_max(
             max((reason for reason, holds in reasons.items() if holds), default=self.stop),
-            bool(lead and lead.saver.is_due_by_clock()),
-            lead_is_ready,
+            self.recorder.save_is_due(),
+            is_waiting,
         )
         self.stop, self.save_is_due = Stop(stop), bool(save_is_due)
-        return bool(is_ready)
+        return bool(any_is_waiting)
 
     def should_stop(self) -> bool:
-        self.agree()
+        self.synchronize()
         return bool(self.stop)
 
-    def close(self) -> None:
-        for number, handler in self._usual_handlers.items():
-            signal.signal(number, handler)
+    def next_batch(self) -> Tensor | None:
+        """Move to the next step and return its batch, (2, rows, context), or None to stop."""
+        began, job, self.batch = time.perf_counter(), self.job, None
+        if self.step >= (job.run.stop_at_step or math.inf):
+            self.stop = max(self.stop, Stop.STEP_LIMIT)
+        while not self.stop and self.synchronize(is_waiting=not self._poll_loader()):
+            if self.save_is_due:  # the data may be a long time coming
+                self.save()
+        if self.stop:
+            return None
+        self.step, self.data_wait = self.step + 1, time.perf_counter() - began
+        batch = as_tensor(self.batch) if self.batch else None
+        if batch is not None and self.ranks.device.type == "cuda":
+            batch = batch.pin_memory()  # a copy from pageable memory would wait for the optimizer
+        return self.ranks.broadcast(batch, (2, job.batch_rows, job.data.context), torch.int32)
+
+    def _poll_loader(self) -> bool:
+        """Wait a moment for the batch, and return False if it has yet to come."""
+        if not self._loader or self.error:
+            return True
+        try:
+            self.batch = self._loader.next_batch(POLL_SECONDS)
+        except (DataError, Outage) as error:
+            self.error = error
+        except RuntimeError as error:
+            self.error = RunFailed(str(error))
+        return self.batch is not None
+
+    def save(self, wait: bool = False) -> None:
+        """Start to save this step, unless it has been. With `wait`, see the save to its end."""
+        if self.may_save and self.step != self.saved_step:
+            self._wait_for_save()
+            self.saved_step = self.step
+            self.recorder.save(self.step, self.engine.state())
+        if wait:
+            self._wait_for_save()
+
+    def _wait_for_save(self) -> None:
+        with self._time_for_storage() as renew:
+            while self.synchronize(is_waiting=self.recorder.is_saving()):
+                if self.recorder.wait_for_save(POLL_SECONDS):  # a slow upload is no hang
+                    renew()
+
+    def _time_for_storage(self) -> AbstractContextManager[Callable[[], None]]:
+        """Let a block wait out an outage of the storage, but not a write that never returns."""
+        job = self.job
+        return self.ranks.watchdog.deadline(job.run.hang_minutes + job.checkpoint.outage_minutes)

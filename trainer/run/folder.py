@@ -5,15 +5,14 @@ from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
-from ruamel.yaml import YAML
-
 from ...checkpoints.folder import Folder
 from ...checkpoints.manifest import Manifest
 from ...checkpoints.store import CheckpointStore
 from ...data.sources.listing import SourceRecord
 from ...data.tokenizer import TOKENIZER_FILE, Tokenizer, TrainedTokenizer, load_tokenizer
 from ..config.job import Job
-from ..config.job_file import JOB_FILE, dump_yaml
+from ..config.job_file import JOB_FILE
+from ..config.yaml_io import dump_yaml, parse_yaml
 from ..errors import JobError
 from ..monitoring.dumps import VALIDATION_FILE
 from ..monitoring.metrics import METRICS_FILE
@@ -30,7 +29,7 @@ class RunFolder(Folder):
 
     def notes(self) -> dict[str, Any]:
         """The `recorded` section of job.yaml."""
-        content = YAML(typ="safe", pure=True).load(self.read(JOB_FILE) or b"")
+        content = parse_yaml(self.read(JOB_FILE) or b"", f"{self.url}/{JOB_FILE}")
         return content.get("recorded", {}) if isinstance(content, dict) else {}
 
     def source_record(self) -> SourceRecord | None:
@@ -52,9 +51,8 @@ class RunFolder(Folder):
     def check_is_ours(self) -> None:
         """Before a fresh start, which replaces these files."""
         names = self.names()
-        in_the_way = {JOB_FILE, METRICS_FILE, SOURCE_FILE, TOKENIZER_FILE, VALIDATION_FILE} & set(
-            names
-        )
+        own = {JOB_FILE, METRICS_FILE, SOURCE_FILE, TOKENIZER_FILE, VALIDATION_FILE}
+        in_the_way = own.intersection(names)
         if in_the_way and STATUS_FILE not in names:
             raise JobError(
                 f"run.dir {self.url} is not a run, and its {min(in_the_way)} would be overwritten"

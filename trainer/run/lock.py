@@ -5,8 +5,8 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,21 +19,19 @@ from .status import (
     SILENCE_SECONDS,
     STOP_FILE,
     Status,
+    file_lock,
     is_locked,
     read_status,
-    run_lock,
     write_status,
 )
 
 log = logging.getLogger(__name__)
 
-_PUBLISH_SECONDS = 60
-
 
 class RunLock:
     """A local folder is held by a lock, and a remote one by a heartbeat. Death frees both.
 
-    Making a `RunLock` only looks. Nothing is written before `claim`, so a launch that is refused
+    Making a `RunLock` only looks. Nothing is written before `held`, so a launch that is refused
     for any reason leaves the folder as it was.
     """
 
@@ -41,6 +39,7 @@ class RunLock:
         self._folder = folder
         self.found = read_status(folder)
         self.stop_requested = False
+        self.every_minute: Callable[[], object] = lambda: None  # the heartbeat calls it
         self._released = threading.Event()
         self._updating = threading.Lock()
         if self.found and self.found.state == "running" and self._is_alive(self.found):
@@ -65,15 +64,36 @@ class RunLock:
             f"end it with `slotstack stop {self._folder.url}`, or set another run.dir"
         )
 
-    def claim(self, status: Status) -> None:
+    @contextmanager
+    def held(self, status: Status) -> Iterator[None]:
+        """Hold the folder, and keep status.json up to date. An exception marks the run failed."""
         self.status = replace(status, owner=uuid.uuid4().hex)
-        if self._folder.local:
-            self._folder.local.mkdir(parents=True, exist_ok=True)
-            self._lock = run_lock(self._folder.local)
-            with suppress(Timeout):
-                self._lock.acquire(timeout=1)
-            if not self._lock.is_locked:
-                raise self._taken()
+        with self._file_lock():
+            self._claim()
+            heartbeat = threading.Thread(target=self._beat, daemon=True)
+            heartbeat.start()
+            try:
+                yield
+            except BaseException as error:
+                cause = f"{type(error).__name__}: {str(error).strip()[:200]}"
+                self.update(state="failed", message=cause)
+                raise
+            finally:
+                self._released.set()
+                heartbeat.join()
+                with suppress(Exception):
+                    write_status(self._folder, replace(self.status, seconds_left=None))
+
+    def _file_lock(self) -> AbstractContextManager[object]:
+        if not self._folder.local:
+            return nullcontext()
+        self._folder.local.mkdir(parents=True, exist_ok=True)
+        try:
+            return file_lock(self._folder.local).acquire(timeout=1)
+        except Timeout:
+            raise self._taken() from None
+
+    def _claim(self) -> None:
         if read_status(self._folder) != self.found:
             raise self._taken()
         self._folder.remove(STOP_FILE)
@@ -88,16 +108,12 @@ class RunLock:
         return stored is None or stored.owner == self.status.owner
 
     def update(self, **values: Any) -> None:
-        """Goes out with the next beat."""
+        """Change the status, which goes out with the next beat."""
         with self._updating:
             self.status = replace(self.status, **values)
 
-    def start_beating(self, publish_metrics: Callable[[], None]) -> None:
-        self._heart = threading.Thread(target=self._beat, args=(publish_metrics,), daemon=True)
-        self._heart.start()
-
-    def _beat(self, publish_metrics: Callable[[], None]) -> None:
-        published = time.monotonic()
+    def _beat(self) -> None:
+        last_minute = time.monotonic()
         while not self._released.wait(BEAT_SECONDS):
             # Storage may be down or full. It is for the next save to say so.
             with suppress(Exception):
@@ -106,18 +122,6 @@ class RunLock:
                     os._exit(1)
                 self.stop_requested = self._folder.read(STOP_FILE) is not None
                 write_status(self._folder, self.status)
-                if time.monotonic() - published > _PUBLISH_SECONDS:
-                    published = time.monotonic()
-                    threading.Thread(target=_quietly, args=(publish_metrics,), daemon=True).start()
-
-    def release(self, **values: Any) -> None:
-        self._released.set()
-        self._heart.join()
-        _quietly(lambda: write_status(self._folder, replace(self.status, **values)))
-        if self._folder.local:
-            self._lock.release()
-
-
-def _quietly(action: Callable[[], None]) -> None:
-    with suppress(Exception):
-        action()
+                if time.monotonic() - last_minute > 60:
+                    last_minute = time.monotonic()
+                    self.every_minute()

@@ -1,9 +1,9 @@
 """Saving in the background: training waits only for a copy into host memory."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,11 +11,12 @@ from torch import Tensor
 from ...checkpoints.manifest import Manifest
 from ...checkpoints.store import TENSOR_FILES, Checkpoint, CheckpointStore
 from ...data.network import retry
+from ..background import BackgroundWriter
 from ..config.job import CheckpointSettings
 
 log = logging.getLogger(__name__)
 
-State = Iterable[tuple[str, str, Tensor]]
+SavedTensors = Iterable[tuple[str, str, Tensor]]
 
 
 class Saver:
@@ -32,37 +33,33 @@ class Saver:
         self._store, self._settings = store, settings
         self._before_writing, self._on_saved = before_writing, on_saved
         self._snapshot: dict[str, dict[str, Tensor]] = {file: {} for file in TENSOR_FILES}
-        self._writer: threading.Thread | None = None
+        self._writer = BackgroundWriter("could not remove old checkpoints")
         self._last_save, self._uploaded = time.monotonic(), 0
 
     @property
     def is_busy(self) -> bool:
-        return self._writer is not None and self._writer.is_alive()
+        return not self._writer.wait(0)
 
     def is_due_by_clock(self) -> bool:
         waited = time.monotonic() - self._last_save
         return not self.is_busy and waited > 60 * self._settings.every_minutes
 
-    def save(self, manifest: Manifest, state: State, replay_step: int | None) -> None:
-        """The last save must be over, as there is one snapshot."""
+    def save(self, manifest: Manifest, state: SavedTensors, replay_step: int | None) -> None:
+        """Copy the state and start writing it. The last save must be over, as there is one copy."""
         assert not self.is_busy
         for file, name, tensor in state:
             if name not in self._snapshot[file]:  # then kept: new pages cost more than the copy
                 self._snapshot[file][name] = torch.empty(tensor.shape, dtype=tensor.dtype)
             self._snapshot[file][name].copy_(tensor)
         self._last_save = time.monotonic()
-        checkpoint = Checkpoint(manifest, self._snapshot)
-        self._writer = threading.Thread(
-            target=self._write, args=(checkpoint, replay_step), daemon=True
-        )
-        self._writer.start()
+        self._writer.submit(partial(self._write, Checkpoint(manifest, self._snapshot), replay_step))
 
-    def wait(self, seconds: float) -> None:
-        if self._writer:
-            self._writer.join(seconds)
+    def close(self) -> None:
+        self._writer.close(seconds=20)  # after a crash, a save in flight may still land
 
-    def has_progressed(self) -> bool:
-        """Say whether more has been uploaded since this was last asked."""
+    def wait(self, seconds: float) -> bool:
+        """Wait so long for the save, and say whether more has been uploaded since the last wait."""
+        self._writer.wait(seconds)
         before, self._uploaded = self._uploaded, self._store.uploaded.value
         return self._uploaded != before
 
@@ -87,7 +84,4 @@ class Saver:
             return
         self.saved_step = step
         self._on_saved(step)
-        try:
-            self._store.prune(step, self._settings.keep, replay_step)
-        except Exception as error:
-            log.warning("could not remove old checkpoints: %s", error)
+        self._store.prune(step, self._settings.keep, replay_step)

@@ -1,16 +1,20 @@
 """Where a launch starts from. Working that out reads much and writes nothing."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
 from ...checkpoints.errors import CheckpointError
-from ...checkpoints.store import Checkpoint
+from ...checkpoints.store import WEIGHTS_FILE, Checkpoint
 from ...data.errors import DataError
-from ...data.loader import Loader
 from ...data.order.held_out import CorpusStatistics
 from ...data.order.stream import Cursor, Order
 from ...data.sources.listing import Source, SourceRecord, find_source
 from ...data.tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
+from ...model.catalog import build
 from ..config.changes import continuation, stored_job
 from ..config.job import Job
 from ..monitoring.metrics import Row, read_rows
@@ -102,29 +106,35 @@ def start_from(job: Job, folder: RunFolder, checkpoint: Checkpoint) -> Start:
     return Start(job, folder, source, tokenizer, checkpoint, rows, changes)
 
 
-def start_reading(start: Start) -> Loader:
-    return Loader(start.source, start.job.data, start.tokenizer, start.order)
+def starting_weights(start: Start, statistics: CorpusStatistics | None) -> Mapping[str, Tensor]:
+    if start.checkpoint:
+        return start.checkpoint.tensors[WEIGHTS_FILE]
+    assert statistics
+    torch.manual_seed(start.job.run.seed)  # drawn on the CPU, so the same for any device
+    model = build(start.job.model, start.tokenizer.vocab_size)
+    model.start_from_prior(torch.from_numpy(statistics.log_frequencies))
+    return model.state_dict()
 
 
 def budget_shortfall(
-    job: Job, survey: CorpusStatistics, steps_done: int, margin: float = 1
+    job: Job, statistics: CorpusStatistics, steps_done: int, margin: float = 1
 ) -> str | None:
     """What to tell the user if the source has less than `margin` of the tokens that are needed."""
     steps = job.train.steps + -job.train.steps % job.data.mix_steps  # which are read together
     needed = (steps - steps_done) * job.train.batch_tokens
-    if survey.training_tokens * job.data.passes > margin * needed:
+    if statistics.training_tokens * job.data.passes > margin * needed:
         return None
     return (
         f"the job needs {needed:,} tokens, and data.source has "
-        f"{'' if survey.is_exact else 'about '}{survey.training_tokens:,} to train on; "
-        f"lower train.steps, or set data.passes={needed // survey.training_tokens + 1} "
+        f"{'' if statistics.is_exact else 'about '}{statistics.training_tokens:,} to train on; "
+        f"lower train.steps, or set data.passes={needed // statistics.training_tokens + 1} "
         "to go over them more than once"
     )
 
 
-def check_budget(start: Start, survey: CorpusStatistics) -> None:
-    margin = 1 if survey.is_exact else _SURELY_SHORT
-    if shortfall := budget_shortfall(start.job, survey, start.step, margin):
+def check_budget(start: Start, statistics: CorpusStatistics) -> None:
+    margin = 1 if statistics.is_exact else _SURELY_SHORT
+    if shortfall := budget_shortfall(start.job, statistics, start.step, margin):
         raise DataError(shortfall)
-    if shortfall := budget_shortfall(start.job, survey, start.step):
+    if shortfall := budget_shortfall(start.job, statistics, start.step):
         log.warning("%s. If they do run out, the run saves and stops", shortfall)

@@ -31,6 +31,7 @@ class Status:
     tokens_per_s: float | None = None
     seconds_left: float | None = None
     last_checkpoint: int | None = None
+    diverged: bool = False
     updated: float = 0  # Unix time
     owner: str = ""  # drawn at each launch
 
@@ -43,6 +44,10 @@ def read_status(folder: Folder) -> Status | None:
         stored = json.loads(folder.read(STATUS_FILE) or b"")
     except ValueError:
         return None
+    # A status that predates this field says so only in its message.
+    stored.setdefault(
+        "diverged", "the loss or gradient was not finite" in stored.get("message", "")
+    )
     return Status(**{f.name: stored[f.name] for f in fields(Status) if f.name in stored})
 
 
@@ -50,14 +55,14 @@ def write_status(folder: Folder, status: Status) -> None:
     folder.write(STATUS_FILE, json.dumps(asdict(status) | {"updated": time.time()}).encode())
 
 
-def run_lock(folder: Path) -> FileLock:
+def file_lock(folder: Path) -> FileLock:
     """Held by a local run for as long as it lives: the system frees it when the process dies."""
     return FileLock(folder / ".lock", thread_local=False)
 
 
 def is_locked(folder: Path) -> bool:
     try:
-        with run_lock(folder).acquire(timeout=0):
+        with file_lock(folder).acquire(timeout=0):
             return False
     except Timeout:
         return True
