@@ -1,1 +1,1 @@
-"""Saving, finding, verifying and exporting training state."""
+"""This package saves, finds, verifies and exports training state."""

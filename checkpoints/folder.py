@@ -1,4 +1,4 @@
-"""A folder on a disk or at any fsspec URL, in which a file appears whole or not at all."""
+"""In a `Folder`, on a disk or at any fsspec URL, a file appears whole or not at all."""
 
 import os
 import shutil
@@ -56,7 +56,7 @@ class Folder:
 
     @contextmanager
     def creating(self, name: str, uploaded: Callback = DEFAULT_CALLBACK) -> Iterator[Path]:
-        """A local path to write to. If the block ends well, it durably becomes this file."""
+        """Yield a local path to write to. If the block ends well, it durably becomes this file."""
         if self.local is None:
             with tempfile.TemporaryDirectory() as scratch:
                 yield Path(scratch, name)
@@ -78,7 +78,7 @@ class Folder:
 
     @contextmanager
     def fetched(self, name: str) -> Iterator[Path]:
-        """A local path with this file's content."""
+        """Yield a local path with this file's content."""
         if self.local is not None:
             yield self.local / name
             return
@@ -107,5 +107,5 @@ class Folder:
         return next(each for each in (path, *path.parents) if each.exists())
 
     def free_bytes(self) -> int:
-        """On the disk that files are written to, or that they pass through on their way."""
+        """Return the room on the disk that files are written to, or that they pass through."""
         return shutil.disk_usage(self.nearest_on_disk()).free

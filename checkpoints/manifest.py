@@ -1,4 +1,4 @@
-"""The file that is written last, and that makes a folder a checkpoint."""
+"""The manifest is written last, and makes a folder a checkpoint."""
 
 import hashlib
 import json

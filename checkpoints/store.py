@@ -1,4 +1,4 @@
-"""A run's checkpoints: one format for every engine and number of ranks."""
+"""The store keeps a run's checkpoints, in one format for every engine and number of ranks."""
 
 import errno
 import hashlib
@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..model import LanguageModel
-from ..model.catalog import build_on_meta, config_from
+from ..model.catalog import build_on_meta, config_from, fill
 from .errors import CheckpointError, Damaged
 from .folder import DRAFT_SUFFIX, Folder
 from .manifest import Manifest
@@ -39,8 +39,7 @@ class Checkpoint:
 
     def model(self) -> LanguageModel:
         model = build_on_meta(config_from(self.manifest.job["model"]), self.manifest.vocab_size)
-        model.load_state_dict(self.tensors[WEIGHTS_FILE], assign=True)
-        return model.eval()
+        return fill(model, self.tensors[WEIGHTS_FILE])
 
 
 def _sha256(path: Path) -> str:
@@ -62,7 +61,7 @@ class CheckpointStore:
         return [int(match[1]) for match in matches if match]
 
     def steps(self) -> list[int]:
-        """Of the checkpoints that have a manifest, oldest first."""
+        """List the steps whose checkpoints have a manifest, oldest first."""
         return [step for step in self._begun_steps() if MANIFEST_FILE in self._at(step).names()]
 
     def manifest(self, step: int) -> Manifest:
@@ -72,7 +71,7 @@ class CheckpointStore:
         return Manifest.decode(content, folder.url)
 
     def write(self, checkpoint: Checkpoint) -> None:
-        """Whatever goes wrong, no other checkpoint is touched."""
+        """Write a checkpoint. Whatever goes wrong, no other is touched."""
         step, tensors = checkpoint.manifest.step, checkpoint.tensors
         folder = self._at(step)
         self._remove(step)
@@ -101,7 +100,7 @@ class CheckpointStore:
         folder.write(MANIFEST_FILE, replace(checkpoint.manifest, files=files).encode())
 
     def read(self, step: int, files: tuple[str, ...] = TENSOR_FILES) -> Checkpoint:
-        """Verified, and mapped from disk rather than copied into memory."""
+        """Verify a checkpoint, and map it from disk rather than copy it into memory."""
         folder, manifest = self._at(step), self.manifest(step)
 
         def read_file(name: str) -> dict[str, Tensor]:
@@ -117,7 +116,7 @@ class CheckpointStore:
             return Checkpoint(manifest, dict(zip(files, pool.map(read_file, files), strict=True)))
 
     def newest(self, files: tuple[str, ...] = TENSOR_FILES) -> Checkpoint | None:
-        """The newest sound checkpoint. None means that no save was ever completed."""
+        """Return the newest sound checkpoint, or None if no save was ever completed."""
         faults = []
         for step in reversed(self._begun_steps()):
             try:
@@ -130,7 +129,7 @@ class CheckpointStore:
         return None
 
     def chosen(self, step: int | None, files: tuple[str, ...] = TENSOR_FILES) -> Checkpoint:
-        """The checkpoint that a user asked for: of this step, or else the newest."""
+        """Return the checkpoint of this step, or the newest if none is given."""
         if step is None and (newest := self.newest(files)):
             return newest
         steps = self.steps()
@@ -161,7 +160,7 @@ class CheckpointStore:
                     self._remove(step)
 
     def _remove(self, step: int) -> None:
-        """Only the files that a save makes, the manifest first."""
+        """Remove only the files that a save makes, the manifest first."""
         folder = self._at(step)
         present = folder.names()
         own = [name + end for name in (MANIFEST_FILE, *TENSOR_FILES) for end in ("", DRAFT_SUFFIX)]

@@ -1,1 +1,1 @@
-"""Sources, tokens, their order, and probes."""
+"""This package reads sources, tokenizes them, orders the documents and puts in probes."""

@@ -1,4 +1,4 @@
-"""Files on this machine that can be made again, kept within a fixed size."""
+"""The cache keeps files that can be made again on this machine, within a fixed size."""
 
 import os
 import tempfile
@@ -20,7 +20,7 @@ def cache_folder(name: str) -> Path:
 
 
 def cached(kind: str, key: str, make: Callable[[Path], object]) -> Path:
-    """The file that `make` writes for this key. Open it at once: it may be evicted later."""
+    """Return the file that `make` writes for this key. Open it at once: it may be evicted later."""
     path = cache_folder(kind) / xxhash.xxh3_128_hexdigest(key.encode())
     with FileLock(cache_folder("locks") / path.name):
         if not path.exists():

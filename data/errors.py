@@ -3,7 +3,7 @@ class DataError(Exception):
 
 
 class OutOfData(DataError):
-    """Every pass that the job allows has been made."""
+    """Every epoch that the job allows has been trained on."""
 
 
 class Outage(Exception):

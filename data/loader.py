@@ -1,4 +1,4 @@
-"""All that a launch reads, in the order in which it needs it."""
+"""The loader reads all that a launch needs, in the order in which it needs it."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -17,7 +17,7 @@ _AHEAD_BATCHES = 256
 
 
 class Loader:
-    """Starts reading at once. Ask for `held_out` first, and then for batches."""
+    """A loader starts reading at once. Ask it for `held_out` first, and then for batches."""
 
     def __init__(
         self, source: Source, settings: DataSettings, tokenizer: Tokenizer, order: Order
@@ -26,7 +26,7 @@ class Loader:
         self._items = Prefetcher(partial(_read, source, settings, tokenizer, order), depth)
 
     def held_out(self) -> tuple[Validation, CorpusStatistics | None]:
-        """The survey is made only at the start of the data."""
+        """Return the validation set and, at the start of the data only, the statistics."""
         item = self._items.get()
         assert isinstance(item, tuple)
         return item

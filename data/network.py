@@ -1,4 +1,4 @@
-"""Waiting out a server that is slow, busy or down."""
+"""These functions wait out a server that is slow, busy or down."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -80,7 +80,7 @@ def retry(action: Callable[[], T], what: str, minutes: float) -> T:
 
 @contextmanager
 def cancelling_pool(threads: int) -> Iterator[ThreadPoolExecutor]:
-    """Once one download has given up, the queued ones do not each wait out the outage too."""
+    """Yield a pool that drops its queue on exit, so that one outage is waited out only once."""
     pool = ThreadPoolExecutor(threads)
     try:
         yield pool

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class Prefetcher(Generic[T]):
-    """It holds at most `depth` items of `produce()`. What that raises comes in its turn."""
+    """A prefetcher holds at most `depth` items of `produce()`, and raises its errors in turn."""
 
     def __init__(self, produce: Callable[[], Iterator[T]], depth: int) -> None:
         self._process = subprocess.Popen(

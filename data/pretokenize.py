@@ -1,4 +1,4 @@
-"""Writing a source as token shards."""
+"""`slotstack tokenize` writes a source as token shards."""
 
 from collections.abc import Iterator
 

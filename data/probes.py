@@ -1,4 +1,4 @@
-"""The seven probe tokens: questions put among the inputs, whose answers are their targets."""
+"""The seven probe tokens are questions put among the inputs, with their answers as targets."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ _TRIES = 64  # then a probe with no place, such as `dup` where no token repeats,
 def insert_probes(
     windows: NDArray[np.integer[Any]], rate: float, first_id: int, generator: SeededGenerator
 ) -> tuple[Ids, Ids]:
-    """Inputs and targets, (rows, context), from text windows, (rows, context + 1)."""
+    """Make inputs and targets, (rows, context), from text windows, (rows, context + 1)."""
     inputs, targets = windows[:, :-1].astype(np.int32), windows[:, 1:].astype(np.int32)
     probes = _place(windows, rate, generator)
     # From left to right, each probe pushes the rest of its row along by one.
@@ -39,7 +39,7 @@ def insert_probes(
 def _place(
     windows: NDArray[np.integer[Any]], rate: float, generator: SeededGenerator
 ) -> tuple[Indices, ...]:
-    """Each probe's row, position and kind, and the index of its answer in the row's window.
+    """Return each probe's row, position and kind, and its answer's index in the row's window.
 
     A probe draws its row and kind once, and its position until that has an answer. Thus a kind
     with few valid positions still gets an equal share of the rate.
@@ -69,14 +69,14 @@ def _place(
 def _answers(
     windows: NDArray[np.integer[Any]], rows: Indices, positions: Indices, kinds: Indices
 ) -> Indices:
-    """The index of each probe's answer in its window, or -1 where it cannot stand."""
+    """Return the index of each probe's answer in its window, or -1 where it cannot stand."""
     width = windows.shape[1]
     starts = rows * width
     taken, owners = np.unique(starts + positions, return_index=True)
     before_row = np.searchsorted(taken, starts)
 
     def text_index(at: Indices) -> Indices:
-        """Of the text that stands at these positions once the probes are in; -1 at a probe."""
+        """Return the index of the text at these positions once probes are in, or -1 at a probe."""
         before, is_probe = _find(taken, starts + at)
         return np.where(is_probe, -1, at - (before - before_row))
 
@@ -98,6 +98,6 @@ def _answers(
 
 
 def _find(ordered: Indices, values: Indices) -> tuple[Indices, NDArray[np.bool_]]:
-    """For each value, how many in `ordered` are smaller, and whether it is there itself."""
+    """For each value, count the smaller ones in `ordered`, and say whether it is there itself."""
     smaller = np.searchsorted(ordered, values)
     return smaller, ordered.take(smaller, mode="clip") == values

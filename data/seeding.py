@@ -1,4 +1,4 @@
-"""Random generator as functions of a key, so that there is no generator state to store.
+"""Random draws are functions of a key, so that there is no generator state to store.
 
 Only the raw bits are used. NumPy keeps those the same in every version, which it does not promise
 for `Generator`'s methods, and a run may be resumed on a machine with another NumPy.
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 
 class Purpose(IntEnum):
-    """The first part of a key. Stored cursors depend on these numbers."""
+    """A purpose is the first part of a key. Stored cursors depend on these numbers."""
 
     TRAINING_ORDER = 1
     HELD_OUT_ORDER = 2

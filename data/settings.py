@@ -1,4 +1,4 @@
-"""The `data` section of a job."""
+"""These settings are the `data` section of a job."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal

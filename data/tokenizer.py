@@ -1,4 +1,4 @@
-"""Text to token ids, and where the probe tokens sit after them."""
+"""A tokenizer turns text into ids, and gives the probes the ids after its own."""
 
 import json
 from abc import ABC, abstractmethod
@@ -33,13 +33,13 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode(self, texts: list[str]) -> list[Tokens]:
-        """Each text's ids. The name of a special token is encoded as the text that it is."""
+        """Return each text's ids. A special token's name is encoded as the text that it is."""
 
     @abstractmethod
     def _decode(self, ids: list[int]) -> bytes: ...
 
     def decode(self, ids: Iterable[int]) -> str:
-        """With end-of-text and probes shown by name."""
+        """Return the text, with end-of-text and probes shown by name."""
         names = {token: name for name, token in self.probe_ids.items()}
         names[self.end_of_text] = "endoftext"
         return "".join(
@@ -50,7 +50,7 @@ class Tokenizer(ABC):
         )
 
     def byte_count(self, ids: Tokens) -> int:
-        """The length in UTF-8 of the text that these ids stand for."""
+        """Return the length in UTF-8 of the text that these ids stand for."""
         return len(self._decode(ids[ids != self.end_of_text].tolist()))
 
     @property
@@ -80,7 +80,7 @@ class ByteTokenizer(Tokenizer):
 
 
 class CharTokenizer(Tokenizer):
-    """The ZeroPoint paper's 96 ids: printable ASCII and the line end, with no room for probes.
+    """These are the ZeroPoint paper's 96 ids: printable ASCII and the line end, with no probes.
 
     End-of-text takes the backtick's place, so that reads as `'`. A tab reads as a space, and any
     other character as `?`.
@@ -111,7 +111,7 @@ BUILT_IN: dict[str, type[ByteTokenizer | CharTokenizer]] = {
 
 
 class TrainedTokenizer(Tokenizer):
-    """A tokenizer.json, under `tokenizers` 0.23 or 1.x."""
+    """This runs a tokenizer.json, under `tokenizers` 0.23 or 1.x."""
 
     def __init__(self, definition: bytes, end_of_text: str | None) -> None:
         self.definition = definition
@@ -154,7 +154,7 @@ class TrainedTokenizer(Tokenizer):
 
 
 def load_tokenizer(settings: DataSettings, kept: bytes | None = None) -> Tokenizer:
-    """`bytes`, `chars`, a tokenizer.json, a folder with one, or a model on the Hub.
+    """Load `bytes`, `chars`, a tokenizer.json, a folder with one, or a model on the Hub.
 
     `kept` is a run's own copy, which stands in for the Hub's and for a file that is gone.
     """

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, get_type_hints
 
 import torch
+from torch import Tensor
 
 from .architectures.delta import DeltaLM
 from .architectures.transformer import TransformerLM
@@ -48,3 +49,17 @@ def build_on_meta(config: ModelConfig, vocab_size: int) -> LanguageModel:
     """Make a model that has shapes and takes no memory."""
     with torch.device("meta"):
         return build(config, vocab_size)
+
+
+def fill(model: LanguageModel, tensors: Mapping[str, Tensor]) -> LanguageModel:
+    """Give a model on meta these tensors, without copying them, and put it in evaluation mode."""
+    # Assigning a tensor to each name would untie a parameter that has two.
+    first_names = {parameter: name for name, parameter in model.named_parameters()}
+    names = {
+        name: first_names[each] for name, each in model.named_parameters(remove_duplicate=False)
+    }
+    model.load_state_dict(tensors, assign=True)
+    for name, first in names.items():
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, model.get_parameter(first))
+    return model.eval()

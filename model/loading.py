@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from .base import LanguageModel
-from .catalog import build_on_meta, config_from
+from .catalog import build_on_meta, config_from, fill
 
 FORMAT = 1
 CONFIG_FILE = "config.json"
@@ -36,5 +36,4 @@ def load(folder: str | Path, device: str | torch.device = "cpu") -> LanguageMode
     model = build_on_meta(config_from(config["model"]), config["vocab_size"])
     ours = {model.export_name(name): name for name in model.state_dict()}
     tensors = load_file(Path(folder, WEIGHTS_FILE).expanduser())
-    model.load_state_dict({ours.get(name, name): t for name, t in tensors.items()}, assign=True)
-    return model.to(device).eval()
+    return fill(model, {ours.get(name, name): each for name, each in tensors.items()}).to(device)

@@ -12,7 +12,10 @@ from helpers import column, command, metrics, small, started, torchrun
 from slotstack.trainer.monitoring.dumps import dumped_steps
 from slotstack.trainer.run.folder import RunFolder
 
-pytestmark = pytest.mark.skipif(not nullgpu.is_possible(), reason="torch is not a CUDA 13 build")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not nullgpu.is_possible(), reason="torch is not a CUDA 13 build"),
+]
 
 SCRIPTS = Path(nullgpu.__file__).parent
 AS_ON_A_GPU = ["train.precision=auto", "train.compile=true", "model.head_dim=32", "model.width=64"]
@@ -134,7 +137,7 @@ def test_a_collective_that_hangs_at_start_up_ends_the_launch(corpus, tmp_path):
     settings = small(tmp_path, corpus, "run.hang_minutes=0.2")
     with started(settings, 2, **gpus(2, NULLGPU_HANG="1")) as process:
         output = process.communicate(timeout=200)[0]
-    assert process.returncode != 0 and "Timeout (0:00:12)" in output and "build.py" in output
+    assert process.returncode != 0 and "Timeout (0:00:12)" in output and "launch.py" in output
     assert not metrics(tmp_path)
 
 

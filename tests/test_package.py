@@ -6,12 +6,14 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
 from helpers import JOBS, small
 
 ROOT = JOBS.parent
 FOLDERS = ["checkpoints", "data", "jobs", "model", "tools", "trainer"]
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_one_whole_package_and_runs_beside_a_users_own_files(corpus, tmp_path):
     source, site, work = (tmp_path / name for name in ("source", "site", "work"))
     for folder in FOLDERS:

@@ -49,6 +49,8 @@ class ToyLM(LanguageModel):
             nn.Embedding(vocab_size, config.width),
             nn.Linear(config.width, vocab_size),
         )
+        self.head.weight = self.tokens.weight
+        nn.init.normal_(self.tokens.weight, std=0.3)
         self.layers = nn.ModuleList(ToyLayer(config) for _ in range(config.layers))
         self.register_buffer("signs", torch.randn(config.width).sign(), persistent=False)
 

@@ -1,4 +1,4 @@
-"""The `slotstack` command. Each command imports what it needs, so that `--help` is instant."""
+"""This is the `slotstack` command. Each command imports what it needs, so `--help` is instant."""
 
 import json
 import re

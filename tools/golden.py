@@ -1,4 +1,4 @@
-"""`slotstack golden`: a small ZeroPoint and what it computes, for checking a port."""
+"""`slotstack golden` prints a small ZeroPoint and what it computes, for checking a port."""
 
 from dataclasses import asdict
 from typing import Any
@@ -15,7 +15,7 @@ _STATES_AFTER = (1, 2, 32, 33, _TOKENS)
 
 @torch.no_grad()
 def golden() -> dict[str, Any]:
-    """Token by token in float64, from weights that any float type holds exactly."""
+    """Run the model token by token in float64, on weights that any float type holds exactly."""
     generator = torch.Generator().manual_seed(0)
     model = ZeroPointLM(_CONFIG, _VOCAB).double()
     for name, parameter in model.named_parameters():

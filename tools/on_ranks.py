@@ -1,4 +1,4 @@
-"""Running one of the tools' functions on several ranks, and getting the lead's findings back."""
+"""`on_ranks` runs one of the tools' functions on several ranks, and returns rank 0's findings."""
 
 import importlib
 import json
@@ -21,7 +21,7 @@ Task = Callable[[dict[str, Any], Ranks], Iterator[Findings]]
 def on_ranks(
     task: Task, request: dict[str, Any], ranks: int, hang_minutes: float = RunSettings.hang_minutes
 ) -> tuple[int, Findings]:
-    """The exit code, and all that the lead yielded, even if it then hung or crashed."""
+    """Return the exit code and all that rank 0 yielded, even if it then hung or crashed."""
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "findings.json")
         result.write_text("{}")

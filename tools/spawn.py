@@ -1,4 +1,4 @@
-"""Starting ranks on this host, as torchrun does."""
+"""`spawn` starts ranks on this host, as torchrun does."""
 
 import logging
 import os

@@ -1,1 +1,1 @@
-"""A job's settings, and the loop that runs it."""
+"""This package reads a job and trains it."""

@@ -1,4 +1,4 @@
-"""Gradient accumulation on folded weights, and its hand-over to the parameters."""
+"""A fast path's gradients are summed over micro-batches, and then handed to the parameters."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from ..model.fast.jit import Jit
 
 
 class GradientSums:
-    """The weights' gradients from a step's earlier micro-batches, in at least float32."""
+    """This sums the weights' gradients over a step's earlier micro-batches, in float32 or more."""
 
     def __init__(self, jit: Jit) -> None:
         self._jit = jit
@@ -53,7 +53,7 @@ def _add(sums: list[Tensor], gradients: tuple[Tensor, ...]) -> None:
 
 
 class TiedWeights(dict[str, Tensor]):
-    """The weights of the last micro-batch. Looking one up ties its part to the parameters.
+    """These are the last micro-batch's weights. Looking one up ties its part to the parameters.
 
     Of the nodes that are ready, autograd runs the newest. A part that is tied just before its
     layer runs is thus unfolded just after that layer's backward pass, and not at the very end.

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from ..model import LanguageModel
-from ..model.catalog import build_on_meta
+from ..model.catalog import build_on_meta, fill
 from ..model.fast import FAST_PATHS
 from ..model.fast.jit import compile_error
 from .config.job import Job
@@ -29,8 +29,7 @@ def engine_at(
         name: ranks.broadcast(weights[name] if weights else None, blank.shape, blank.dtype)
         for name, blank in model.state_dict().items()
     }
-    model.load_state_dict(on_device, assign=True)
-    return make_engine(make_step_loss(model, job, ranks), job, ranks)
+    return make_engine(make_step_loss(fill(model, on_device), job, ranks), job, ranks)
 
 
 def require_compiler(job: Job, ranks: Ranks) -> None:

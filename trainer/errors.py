@@ -1,4 +1,4 @@
-"""The errors that end a command with one message, and the exit code of each."""
+"""Each of these errors ends a command with one message and its own exit code."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

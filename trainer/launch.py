@@ -1,4 +1,4 @@
-"""The entry point of one rank. A shipped job's first line calls `main`."""
+"""This is the entry point of one rank. A shipped job's first line calls `main`."""
 
 import multiprocessing
 import os
@@ -14,7 +14,7 @@ from .errors import EXPLAINED, exit_code
 
 
 def keep_compiled_code() -> None:
-    """In our cache, as torch's own place is the temporary folder, which a restart may empty.
+    """Keep compiled code in our cache, as a restart may empty torch's temporary folder.
 
     Call it before the compiler is imported.
     """

@@ -1,4 +1,4 @@
-"""`train.micro_batch: auto`."""
+"""These functions estimate a step's memory, and choose the size for `train.micro_batch: auto`."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -20,7 +20,7 @@ _HEADROOM = 0.9  # for the allocator's fragments
 
 
 def kept_for_backward(forward: Callable[[], object], weights: Iterable[Tensor]) -> int:
-    """The bytes that autograd keeps of a forward pass, apart from the weights."""
+    """Count the bytes that autograd keeps of a forward pass, apart from the weights."""
     storages: dict[int, int] = {}
 
     def note(tensor: Tensor) -> Tensor:
@@ -34,6 +34,18 @@ def kept_for_backward(forward: Callable[[], object], weights: Iterable[Tensor]) 
     return sum(storages.values())
 
 
+def kept_by_plain_model(
+    model: LanguageModel, dtype: torch.dtype, context: int, recompute: bool = False
+) -> int:
+    """Count what a second sequence adds, which leaves out autocast's copies of the weights."""
+
+    def kept(rows: int) -> int:
+        idx = torch.zeros(rows, context, dtype=torch.long, device=model.device)
+        return kept_for_backward(partial(plain_loss, model.eval(), idx, idx, dtype, recompute), [])
+
+    return kept(2) - kept(1)
+
+
 def sequence_bytes(model: LanguageModel, dtype: torch.dtype, context: int, recompute: bool) -> int:
     """Measure what one sequence takes in a micro-batch. It runs uncompiled, which keeps more."""
     idx = torch.zeros(1, context, dtype=torch.long, device=model.device)
@@ -41,9 +53,8 @@ def sequence_bytes(model: LanguageModel, dtype: torch.dtype, context: int, recom
 
     def kept(recompute: bool) -> int:
         if not fast_path:
-            loss = partial(plain_loss, model.eval(), idx, idx, dtype, recompute)
             logit_gradients = 2 * context * model.vocab_size * torch.float32.itemsize
-            return kept_for_backward(loss, model.parameters()) + logit_gradients
+            return kept_by_plain_model(model, dtype, context, recompute) + logit_gradients
         path = fast_path(model, dtype, recomputing(eager) if recompute else eager)
         weights = {name: each.requires_grad_() for name, each in path.weights().items()}
         return kept_for_backward(lambda: path.features(weights, idx), weights.values())
@@ -68,7 +79,7 @@ def fixed_bytes(model: LanguageModel, dtype: torch.dtype, is_compiled: bool) -> 
 
 
 def largest_micro_batch(model: LanguageModel, dtype: torch.dtype, job: Job, memory: int) -> int:
-    """In sequences. A power of two, so that a small change in free memory does not move it."""
+    """Return the most sequences that fit, as a power of two so that it seldom changes."""
     most = _ENOUGH_TOKENS[model.device.type] // job.data.context
     room = _HEADROOM * memory - fixed_bytes(model, dtype, job.train.compile)
     each = sequence_bytes(model, dtype, job.data.context, job.train.recompute)

@@ -1,4 +1,4 @@
-"""One step's loss and gradient: a rank's rows, taken in micro-batches."""
+"""A step computes the loss and gradient of a rank's rows, in micro-batches."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

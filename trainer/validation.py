@@ -1,4 +1,4 @@
-"""Scoring rows of tokens on all ranks, and the validation figures that come of it."""
+"""Validation scores rows of tokens on all ranks, and sums the scores up as metrics."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,12 +14,12 @@ from .step import StepLoss
 
 
 def as_tensor(batch: Batch) -> Tensor:
-    """Inputs and targets, (2, rows, context)."""
+    """Stack the inputs and targets, (2, rows, context)."""
     return torch.stack([torch.from_numpy(batch.inputs), torch.from_numpy(batch.targets)])
 
 
 def score(step: StepLoss, batch: Tensor, should_stop: Callable[[], bool] = bool) -> Tensor | None:
-    """Losses and margins, (2, rows, context), on every rank. None if it was cut short.
+    """Return losses and margins, (2, rows, context), on every rank, or None if cut short.
 
     All ranks ask `should_stop` together, before each micro-batch.
     """
@@ -36,7 +36,7 @@ def score(step: StepLoss, batch: Tensor, should_stop: Callable[[], bool] = bool)
 
 
 class Validator:
-    """Loss on plain text, and each probe's figures apart from it."""
+    """A validator measures the loss on plain text, and each probe's figures apart from it."""
 
     def __init__(self, validation: Validation, tokenizer: Tokenizer, step_loss: StepLoss) -> None:
         device = step_loss.model.device
@@ -49,7 +49,7 @@ class Validator:
     def measure(
         self, should_stop: Callable[[], bool]
     ) -> tuple[dict[str, float], dict[str, Any]] | None:
-        """The metrics, and each document's tokens and summed loss. None if it was cut short."""
+        """Return the metrics and each document's tokens and summed loss, or None if cut short."""
         if (scores := score(self._step_loss, self.text, should_stop)) is None:
             return None
         losses = scores[0].flatten().double().cpu()

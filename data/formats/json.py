@@ -18,7 +18,7 @@ _MAX_DEPTH = 200  # as in pydantic's parser
 
 
 def records(stream: IO[str], settings: DataSettings) -> Records:
-    """JSON Lines or one array, by the first character: both are often named `.json`."""
+    """Read JSON Lines or one array, by the first character: both are often named `.json`."""
     blank_lines, column = 0, settings.column
     while (first := stream.read(1)).isspace():
         blank_lines += first == "\n"
@@ -44,7 +44,7 @@ def _json_lines(lines: Iterator[str], skipped: int) -> Records:
 
 
 def _array(stream: IO[str]) -> Records:
-    """The items of an array whose opening bracket has been read."""
+    """Yield the items of an array whose opening bracket has been read."""
     # By events, as `ijson.items` takes time that is quadratic in the depth.
     item, number, depth = ijson.ObjectBuilder(), 1, 0
     try:

@@ -1,4 +1,4 @@
-"""The `.bin` token files of llm.c and modded-nanogpt.
+"""This module reads the `.bin` token files of llm.c and modded-nanogpt.
 
 256 little-endian int32s (magic number, version, token count, zeros), then the tokens, with an
 end-of-text before each document.
@@ -39,7 +39,7 @@ def parts(file: SourceFile, settings: DataSettings, tokenizer: Tokenizer) -> Par
         return tokens.astype(tokenizer.dtype, copy=False)
 
     def documents(start: int) -> list[Tokens]:
-        """Those whose end-of-text lies in the chunk; the last is followed past the chunk's end."""
+        """Return the documents that start in the chunk, following the last past the chunk's end."""
         tokens = read(start, _CHUNK_TOKENS)
         marks = np.flatnonzero(tokens == tokenizer.end_of_text).tolist()
         if start == 0:

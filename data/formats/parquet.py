@@ -1,4 +1,4 @@
-"""Parquet files whose row groups are read one at a time, by range, and checked."""
+"""Parquet row groups are read one at a time, by range, and their checksums verified."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -36,7 +36,7 @@ def reader(file: Any, footer: Any, buffer_size: int = 0) -> Any:
 
 
 class RowGroups:
-    """One column of a parquet file. The footer is read once, and a row group is one request."""
+    """This reads one column. The footer is fetched once, and a row group is one request."""
 
     def __init__(self, open_file: Callable[[], Any], column: str) -> None:
         self._open_file, self._column = open_file, column

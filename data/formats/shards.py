@@ -1,4 +1,4 @@
-"""The format of token shards: a source's files and chunks, tokenized and otherwise as they were.
+"""Token shards hold a source's files and chunks, tokenized and otherwise as they were.
 
 Nothing is shuffled or held out yet, so one set serves every seed, context and validation size.
 A shard is a parquet file with one row, in a row group of its own, for each chunk.
@@ -50,7 +50,7 @@ class Index(BaseModel, frozen=True):
 
 
 def find_index(files: list[SourceFile]) -> Index | None:
-    """The index, if these files are a whole set of shards; None if they are other data."""
+    """Return the index if these files are a whole set of shards, or None if they are other data."""
     by_name = {file.name: file for file in files}
     if INDEX_FILE not in by_name:
         if shard := next((file for file in files if file.suffix == SUFFIX), None):

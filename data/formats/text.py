@@ -20,7 +20,7 @@ ReadRecords = Callable[[IO[str], DataSettings], Records]
 
 
 def checked(text: Any, column: str, where: str) -> str | None:
-    """A record's text, or None where it has none."""
+    """Return a record's text, or None where it has none."""
     if text is None or text != text:  # pandas writes a missing value as NaN
         return None
     if not isinstance(text, str):
@@ -70,7 +70,7 @@ def read_lines(stream: IO[str], start: str = "") -> Iterator[str]:
 
 
 def _passages(lines: Iterator[str]) -> Iterator[tuple[str, str]]:
-    """Running text, cut at line ends so that one long file can be shuffled and held out from."""
+    """Cut running text at line ends, so that one long file can be shuffled and held out from."""
     passage: list[str] = []
     length = number = 0
     for number, line in enumerate(lines, start=1):

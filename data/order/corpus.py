@@ -48,7 +48,7 @@ def _shuffled(items: Sequence[T], *key: int) -> list[T]:
 
 
 def _dealt(items: list[T], most: int) -> list[list[T]]:
-    """As few groups as hold the items, and of even sizes, so that none is a poor mix."""
+    """Deal the items into as few groups as hold them, evenly, so that none is a poor mix."""
     count = -(-len(items) // most)
     return [items[start::count] for start in range(count)]
 
@@ -75,7 +75,7 @@ class Corpus:
     def blocks(
         self, *key: int, group: int = 0, block: int = 0, look_ahead: bool = False
     ) -> Generator[Block, None, None]:
-        """One pass, in the order that the key gives, from a block onwards.
+        """Yield one epoch's blocks in the order that the key gives, from a block onwards.
 
         With `look_ahead`, the next block is read and the next group opened in the meantime.
         """

@@ -1,4 +1,4 @@
-"""What is read before training: validation text, the unigram prior, and the token budget.
+"""Before training, this reads the validation text, the unigram prior and the token budget.
 
 All three come from the start of one fixed order of the source, which no seed changes.
 """
@@ -32,14 +32,14 @@ class Validation:
     digests: frozenset[int]  # of its documents
 
     def may_train_on(self, documents: list[Tokens]) -> list[bool]:
-        """Its own documents go by content, so a copy elsewhere is held out too."""
+        """Say which documents are not held out. They go by content, so a copy is held out too."""
         return [_digest(each) not in self.digests for each in documents]
 
 
 @dataclass(frozen=True)
 class CorpusStatistics:
     log_frequencies: NDArray[np.float64]  # add-one, over the whole vocabulary
-    training_tokens: int  # in one pass
+    training_tokens: int  # in one epoch
     is_exact: bool
 
     def unigram_loss(self, targets: Ids) -> float:
@@ -51,7 +51,7 @@ def _digest(document: Tokens) -> int:
 
 
 def leading_documents(corpus: Corpus, tokens: int) -> list[Tokens]:
-    """The first in the fixed order that make up this many tokens, or all that there are."""
+    """Return the first documents in the fixed order, up to this many tokens."""
     documents = []
     with closing(corpus.blocks(Purpose.HELD_OUT_ORDER)) as blocks:
         for document in (document for block in blocks for document in block.documents):

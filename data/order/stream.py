@@ -1,4 +1,4 @@
-"""The training batches: a function of the source, the data settings, the seed and the step."""
+"""The training batches are a function of the source, the data settings, the seed and the step."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from .windows import Batch, joined, windows_of
 
 @dataclass(frozen=True)
 class Cursor:
-    """Where the next batch starts. This is all the state that the data has."""
+    """A cursor says where the next batch starts. It is all the state that the data has."""
 
     epoch: int = 0
     shelf: int = 0  # the file group, under the name that checkpoints store
@@ -29,7 +29,7 @@ class Cursor:
 
 @dataclass(frozen=True)
 class Order:
-    """Which batches: their seed and size, and the one to begin with."""
+    """An order gives the batches' seed and size, and the one to begin with."""
 
     seed: int
     rows: int
@@ -52,7 +52,7 @@ class TrainingBatch(Batch):
 def training_batches(
     corpus: Corpus, validation: Validation, order: Order
 ) -> Iterator[TrainingBatch]:
-    """The cursor moves once for every `mix_steps` batches, which are read together."""
+    """Yield batches. The cursor moves once for every `mix_steps`, which are read together."""
     settings, tokenizer, seed = corpus.settings, corpus.tokenizer, order.seed
     step, before, mixed = order.first_step, order.cursor, settings.mix_steps
     origins: list[Origins] = []  # from the document that the cursor is in, to the last one read
@@ -98,7 +98,7 @@ def training_batches(
 def _blocks(
     corpus: Corpus, validation: Validation, seed: int, start: Cursor, origins: list[Origins]
 ) -> Iterator[tuple[Tokens, Cursor]]:
-    """Each block's tokens from the cursor on, and where they begin. Adds to `origins`."""
+    """Yield each block's tokens from the cursor on and where they begin, adding to `origins`."""
     end_of_text = corpus.tokenizer.end_of_text
     for epoch in range(start.epoch, corpus.settings.passes):
         for block in corpus.blocks(
@@ -119,7 +119,7 @@ def _blocks(
 
 
 def _spans(blocks: Iterator[tuple[Tokens, Cursor]], length: int) -> Iterator[tuple[Tokens, Cursor]]:
-    """Runs of length + 1 tokens that overlap by one, each with the place of its last token."""
+    """Yield runs of length + 1 tokens that overlap by one, and where each one's last token is."""
     carried: list[Tokens] = []
     missing = length
     for tokens, at in blocks:

@@ -1,4 +1,4 @@
-"""Packing: documents joined into one stream, and the stream cut into windows."""
+"""Packing joins documents into one stream, and cuts the stream into windows."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ class Batch:
 
 
 def joined(documents: list[Tokens], end_of_text: int) -> Tokens:
-    """The documents in a row, each after an end-of-text."""
+    """Put the documents in a row, each after an end-of-text."""
     if not documents:
         return np.empty(0, np.uint16)
     dtype = documents[0].dtype
@@ -30,5 +30,5 @@ def joined(documents: list[Tokens], end_of_text: int) -> Tokens:
 
 
 def windows_of(tokens: Tokens, context: int) -> Tokens:
-    """(rows, context + 1). A window's last token is only a target, and starts the next."""
+    """Cut (rows, context + 1) windows. Each one's last token is a target, and starts the next."""
     return np.lib.stride_tricks.sliding_window_view(tokens, context + 1)[::context]

@@ -1,4 +1,4 @@
-"""Sources that need no download: part of Python's own source, and a test of exact recall."""
+"""Two sources need no download: part of Python's own source, and a test of exact recall."""
 
 import re
 import string
@@ -25,7 +25,7 @@ _RECALL_DOCUMENTS = 2**18 + 2**13  # 8,192 steps of 32, and a validation set
 
 
 def built_in_file(name: str) -> SourceFile | None:
-    """The one file of `python-stdlib:START:END` or `key-value-recall`; None for other names."""
+    """Return the one file of `python-stdlib:START:END` or `key-value-recall`, or else None."""
     if name == RECALL:
         path, file_name = cached("made", name, _write_recall), "recall.jsonl"
     elif span := re.fullmatch(rf"{STDLIB}:(\d+):(\d+)", name):
@@ -47,7 +47,7 @@ def _stdlib_text(start: int, end: int) -> str:
 
 
 def _write_recall(path: Path) -> None:
-    """Lines such as "aXbQ?bQaXaX…": some pairs, the mark, and keys with their values again."""
+    """Write lines such as "aXbQ?bQaXaX…": some pairs, the mark, and the pairs asked again."""
     keys, values = (
         np.frombuffer(letters.encode(), np.uint8)
         for letters in (string.ascii_lowercase, string.ascii_uppercase)

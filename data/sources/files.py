@@ -1,4 +1,4 @@
-"""One file of a source, wherever it is."""
+"""A source file is read in ranges of bytes, wherever it is."""
 
 import io
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class SourceFile:
         return split_name(self.name)[2]
 
     def read(self, start: int, end: int, outage_minutes: float) -> bytes:
-        """Exactly these bytes, in one request."""
+        """Fetch exactly these bytes, in one request."""
         length = min(end, self.size) - start
 
         def fetch() -> bytes:
@@ -51,7 +51,7 @@ class SourceFile:
         return content
 
     def open(self, outage_minutes: float) -> "_Ranges":
-        """Unbuffered. A broken connection costs one read, not all that came before it."""
+        """Open it unbuffered. A broken connection costs one read, and not all before it."""
         return _Ranges(self, outage_minutes)
 
 

@@ -1,4 +1,4 @@
-"""Data sets on the Hugging Face Hub: from a name to the files of one revision."""
+"""These functions find the files of one revision of a data set on the Hugging Face Hub."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _FILES = re.compile(rf"{PREFIX}{_REPO}(?:@(?P<revision>[^/]+))?/(?P<files>.*)")
 
 @dataclass(frozen=True)
 class HubName:
-    """`OWNER/NAME[:CONFIG[:SPLIT]][@REVISION]`, or files as `hf://datasets/OWNER/NAME/GLOB`."""
+    """A name is `OWNER/NAME[:CONFIG[:SPLIT]][@REVISION]` or `hf://datasets/OWNER/NAME/GLOB`."""
 
     repo: str
     revision: str | None
@@ -37,7 +37,7 @@ class HubName:
 
 
 def pin(name: HubName, minutes: float) -> str:
-    """The commit that the name's revision stands for now."""
+    """Return the commit that the name's revision stands for now."""
     from huggingface_hub import HfApi, errors
 
     ask = partial(HfApi().dataset_info, name.repo, revision=name.revision, timeout=30)
@@ -53,7 +53,7 @@ def pin(name: HubName, minutes: float) -> str:
 
 
 def split_files(name: HubName, commit: str, minutes: float) -> list[str]:
-    """The paths, within the repository, of the chosen config and split."""
+    """List the paths, within the repository, of the chosen config and split."""
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     import datasets
 

@@ -1,4 +1,4 @@
-"""From `data.source` to an ordered list of files, and a record of what they held."""
+"""`find_source` lists a source's files in order, and records what they hold."""
 
 import glob
 import hashlib
@@ -43,7 +43,7 @@ class FileRecord(BaseModel, frozen=True):
 
 
 class SourceRecord(BaseModel, frozen=True):
-    """What a run keeps of its source, so that a resume can tell whether it is the same."""
+    """A run keeps this record of its source, so that a resume can tell whether it is the same."""
 
     name: str
     commit: str | None = None
@@ -55,7 +55,7 @@ class SourceRecord(BaseModel, frozen=True):
         return xxhash.xxh3_64_hexdigest(repr(contents).encode())
 
     def changes_since(self, old: "SourceRecord") -> list[str]:
-        """Nothing, if the same contents come in the same order, wherever they now lie."""
+        """List what differs. Files with the same contents in the same order may have moved."""
         if len(self.files) == len(old.files) and all(
             map(FileRecord.same_content, self.files, old.files)
         ):

@@ -1,4 +1,4 @@
-"""Folding stored parameters into the weights that a step computes with, and gradients back."""
+"""Folding turns stored parameters into a step's weights, and unfolding takes gradients back."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ Fold = Callable[[Weights], Weights]
 
 @dataclass(frozen=True)
 class Part:
-    """Parameters that are folded together, such as one layer's. Each belongs to one part."""
+    """A part holds parameters that are folded together, such as one layer's."""
 
     parameters: Weights
     fold: Fold  # a pure function of them

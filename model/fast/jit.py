@@ -45,12 +45,22 @@ def compile_error(device: torch.device) -> str | None:
     return None
 
 
+def stop_compile_workers() -> None:
+    """End the compiler's processes and threads. It starts new ones when it next needs them."""
+    from torch._inductor.async_compile import AsyncCompile, shutdown_compile_workers
+
+    shutdown_compile_workers()
+    if AsyncCompile.pool.cache_info().currsize:
+        AsyncCompile.pool().shutdown()
+        AsyncCompile.pool.cache_clear()
+
+
 def _trivial(values: torch.Tensor) -> torch.Tensor:
     return values + 1
 
 
 def recomputing(jit: Jit) -> Jit:
-    """Regions keep only their inputs, and run again in the backward pass."""
+    """Make regions keep only their inputs, and run again in the backward pass."""
     return lambda region: partial(
         checkpoint, jit(region), use_reentrant=False, preserve_rng_state=False
     )

@@ -1,4 +1,4 @@
-"""The slot stack: every gate reads all earlier slots, and none of them is ever concatenated."""
+"""Every gate reads all earlier slots from one buffer, so that none is ever concatenated."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from .jit import Jit
 
 
 def new_stack(like: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
-    """A history of no slots yet, and the buffer, (..., capacity * width), that it will lie in."""
+    """Return an empty history, and the buffer, (..., capacity * width), that it will lie in."""
     *positions, width = like.shape
     return like.new_empty(*positions, 0), like.new_empty(*positions, capacity * width)
 
@@ -17,7 +17,7 @@ def new_stack(like: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
 def push_and_gate(
     history: Tensor, buffer: Tensor, slot: Tensor, gate: Tensor, jit: Jit
 ) -> tuple[Tensor, Tensor]:
-    """The history with this slot added, and `that @ gate.T`."""
+    """Return the history with this slot added, and `that @ gate.T`."""
     history, slots, buffer = (each.flatten(0, -2) for each in (history, slot, buffer))
     history, gated = _PushAndGate.apply(history, slots, gate, buffer, jit)
     return history.unflatten(0, slot.shape[:-1]), gated.view(slot.shape)

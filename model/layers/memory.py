@@ -1,4 +1,4 @@
-"""ZeroPoint's memory: S ← λ·S + write ⊗ value, and then read·S. Two forms give the same result.
+"""ZeroPoint's memory writes S ← λ·S + write ⊗ value and reads read·S, by token or by chunk.
 
 Addresses are (batch, length, heads, slots), values (batch, length, heads, head_dim), the state
 (batch, heads, slots, head_dim), and `log_decay` is ln λ, (heads, slots). Only the values may be in

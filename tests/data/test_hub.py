@@ -79,6 +79,7 @@ def test_a_config_streams_only_its_text_column(hub, local_copy):
     assert batch_hashes("hf://datasets/lab/web/sample/10BT/*.parquet", rows=32) == expected[:8]
 
 
+@pytest.mark.slow
 def test_failures_and_an_outage_change_no_batch(hub, local_copy):
     hub.publish("lab/web", REPO)
     hub.failure_rate, hub.outage = 0.2, (30, OUTAGE_SECONDS)
@@ -105,6 +106,7 @@ def test_retry_after_is_obeyed_and_a_refusal_is_not_retried(monkeypatch):
     assert 90 <= pauses[0] < 91
 
 
+@pytest.mark.slow
 def test_two_ranks_download_what_one_does(hub, tmp_path):
     hub.publish("lab/web", REPO)
     find_source(SOURCE)  # the card is cached from here on
@@ -116,6 +118,7 @@ def test_two_ranks_download_what_one_does(hub, tmp_path):
     assert 0 < downloaded[1] <= 1.2 * downloaded[0]
 
 
+@pytest.mark.slow
 def test_a_run_stays_on_its_first_revision_and_tokenizer(hub, tmp_path):
     commit = hub.publish("lab/web", REPO)
     hub.publish("lab/model", {"tokenizer.json": tokenizer_json()})
@@ -130,6 +133,7 @@ def test_a_run_stays_on_its_first_revision_and_tokenizer(hub, tmp_path):
     assert commit in (tmp_path / "run/job.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_a_long_outage_saves_and_can_be_resumed(hub, local_copy, tmp_path):
     hub.publish("lab/web", REPO)
     long_run = ["train.batch_tokens=8192", "train.micro_batch=256", "train.steps=25"]
@@ -152,6 +156,7 @@ def test_a_long_outage_saves_and_can_be_resumed(hub, local_copy, tmp_path):
     assert_same_run(tmp_path / "run", tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_private_data_set_takes_the_usual_token_and_keeps_it(hub, tmp_path, monkeypatch):
     hub.publish("lab/private", {"train.parquet": fineweb_file(0)})
     hub.tokens["lab/private"] = "hf_verysecret"

@@ -54,6 +54,7 @@ def lay_out(folder, texts, files, row_group):
             pq.write_table(table, folder / f"{number}.parquet", row_group_size=row_group)
 
 
+@pytest.mark.slow
 @given(
     files=st.sampled_from([1, 2, 17, 40]),
     row_group=st.sampled_from([1, 3, 50]),

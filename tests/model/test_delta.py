@@ -115,6 +115,7 @@ def test_bf16_is_as_near_the_truth_as_plain_autocast(is_compiled, device):
     assert relative_errors([logits], [model(inputs)]) < 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_compiled_step_is_right_and_compiles_once(device):
     torch.compiler.reset()

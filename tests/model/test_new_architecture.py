@@ -14,6 +14,7 @@ from slotstack.model import build, load
 from slotstack.model.architectures.delta import DeltaLM
 from slotstack.model.catalog import ARCHITECTURES
 from slotstack.model.generation import generate
+from slotstack.trainer.memory import sequence_bytes
 from slotstack.trainer.monitoring.dumps import read_dumps
 from slotstack.trainer.run.folder import RunFolder
 
@@ -37,6 +38,8 @@ def test_it_trains_resumes_dumps_generates_and_exports(corpus, tmp_path):
     invoke("export", run, export := tmp_path / "export")
     model = load(export)
     assert model.config.inertia == 0.8 and model.layers[0].running_mean.any()
+    assert model.head.weight is model.tokens.weight
+    assert RunFolder(str(run)).notes()["parameters"] == build(model.config, 320).parameter_count()
     assert model.signs.abs().tolist() == [1] * 32
     assert json.loads(invoke("eval", run, "--json"))["loss"] == pytest.approx(rows[-1]["val_loss"])
     texts = [invoke("generate", each, "--prompt", "the") for each in (run, export)]
@@ -83,6 +86,12 @@ def test_a_subclass_does_not_inherit_a_fast_path_that_would_ignore_it(
     assert json.loads(invoke("eval", tmp_path, "--json"))["loss"] == pytest.approx(
         rows[-1]["val_loss"]
     )
+
+
+def test_a_sequences_memory_leaves_out_the_copies_of_the_weights():
+    model = build(toys.ToyConfig(256, 4, 8), 64)
+    short, long = (sequence_bytes(model, torch.bfloat16, length, False) for length in (8, 16))
+    assert long == pytest.approx(2 * short, rel=0.01)
 
 
 def test_a_forward_that_training_would_skip_is_refused(monkeypatch):

@@ -84,6 +84,7 @@ def test_the_baseline_learns_from_the_same_batches_and_resumes_exactly(runs, cor
     assert_same_run(tmp_path, runs / "transformer")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_baselines_compiled_bf16_step_is_near_the_plain_one(runs, device):
     torch.compiler.reset()

@@ -59,6 +59,7 @@ def test_the_papers_sizes():
     assert sum(each.stored.numel() for each in past) == 2048
 
 
+@pytest.mark.slow
 def test_the_two_forms_agree_under_all_64_switch_settings():
     (idx, targets), seen = tokens(300, rows=1), set()
     for values in product([True, False], repeat=6):
@@ -99,6 +100,7 @@ def test_the_fast_path_is_the_plain_one_at_any_length(mixer, positions, length, 
     torch.testing.assert_close(stepped, model(inputs), **exactly)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_compiled_hybrid_in_bf16_is_near_the_truth(device):
     torch.compiler.reset()

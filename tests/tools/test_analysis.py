@@ -119,6 +119,7 @@ def planted():
     return subject_of(model, tokens=2561)
 
 
+@pytest.mark.slow
 def test_the_planted_circuit_is_found_and_nothing_else(planted):
     known = {name: getattr(analysis, name)(planted) for name in ("heads", "patch", "sources")}
     circuits = analysis.circuits(planted, known)["circuits"]
@@ -282,6 +283,7 @@ def test_probes_find_what_the_planted_head_carries(planted, treebank):
     assert ablation["by_slot"][ablation["head"][0]] != found["by_slot"][ablation["head"][0]]
 
 
+@pytest.mark.slow
 def test_the_command_on_a_run_a_checkpoint_and_an_export(corpus, treebank, tmp_path):
     run, baseline, page = tmp_path / "<b>run", tmp_path / "baseline", tmp_path / "page.html"
     train(run, corpus)

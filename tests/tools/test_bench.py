@@ -18,6 +18,7 @@ from slotstack.trainer.config.job_file import load_job
 from slotstack.trainer.distributed.ranks import Ranks
 
 
+@pytest.mark.slow
 def test_bench_prints_a_table_and_writes_a_trace(tmp_path):
     shape = "model.width=24", "data.context=16", "train.batch_tokens=64", "model.layers=1"
     options = "--only", "step", "--size", "tiny", "--nproc", 2, "--trace", tmp_path, "--json"

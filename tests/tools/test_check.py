@@ -3,8 +3,8 @@ import json
 import pytest
 from helpers import command, invoke, small, tokenizer_json
 
+from slotstack.tools.bench import check
 from slotstack.tools.bench.check import judge_all_reduce
-from slotstack.tools.cli import check
 from slotstack.trainer.config.job_file import load_job
 from slotstack.trainer.errors import JobError
 
@@ -17,6 +17,7 @@ def test_the_main_job_has_the_cards_parameter_count(hub):
     assert (report["parameters"], report["vocab_size"]) == (236_555_904, 50_304)
 
 
+@pytest.mark.slow
 def test_a_sound_job_passes_and_is_priced(tmp_path, corpus):
     options = ["--nproc", 2, "--steps", 2, "--price", 3, "--json"]
     result = command("check", "tiny", *small(tmp_path / "a/run", corpus), *options)
@@ -42,6 +43,7 @@ def test_the_main_job_at_a_known_speed_has_a_known_price(monkeypatch, done, hour
     assert [checklist.facts[key] for key in ("hours", "cost")] == pytest.approx([hours, cost], 1e-3)
 
 
+@pytest.mark.slow
 def test_each_fault_is_listed(tmp_path, corpus):
     faults = ["train.steps=9000", "wandb.mode=online", "checkpoint.keep=1e12"]
     result = command("check", "tiny", *small(tmp_path / "run", corpus, *faults), "--json")
@@ -50,6 +52,7 @@ def test_each_fault_is_listed(tmp_path, corpus):
     assert "data.passes=" in failed["budget"] and "wandb login" in failed["wandb"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["check", "train"])
 def test_a_missing_compiler_is_named(tmp_path, corpus, name):
     environment = {"CXX": "/no/such/g++", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "compiled")}
@@ -59,6 +62,7 @@ def test_a_missing_compiler_is_named(tmp_path, corpus, name):
     assert "/no/such/g++" in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_dump_fails_the_check(tmp_path, corpus):
     (tmp_path / "scipy.py").write_text("raise ImportError('only a dump imports this')")
     arguments = small(tmp_path / "run", corpus)

@@ -131,6 +131,7 @@ def study_file(folder, corpus, **changes):
     return folder / "study.yaml"
 
 
+@pytest.mark.slow
 def test_a_study_tunes_repeats_compares_and_resumes(corpus, tmp_path, launches):
     arguments = ["study", study_file(tmp_path, corpus), "--out", tmp_path / "out"]
     with pytest.raises(study.Reported, match="0"):

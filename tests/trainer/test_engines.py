@@ -12,6 +12,8 @@ from slotstack.trainer.config.job_file import load_job
 from slotstack.trainer.monitoring.dumps import read_dumps
 from slotstack.trainer.run.folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 DDP = ["engine.name=ddp"]
 ZERO_1 = ["engine.name=deepspeed", "engine.zero_stage=1"]
 ZERO_2 = ["engine.name=deepspeed", "engine.zero_stage=2"]

@@ -26,6 +26,8 @@ from slotstack.trainer.errors import JobError
 from slotstack.trainer.run.folder import RunFolder
 from slotstack.trainer.validation import Validator
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = ["train.steps=40000", "data.passes=100"]
 
 

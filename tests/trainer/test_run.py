@@ -5,13 +5,15 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import checkpoint, column, invoke, metrics, small, train
+from helpers import checkpoint, column, invoke, metrics, small, train, wandb_records
 
 from slotstack.checkpoints.folder import Folder
 from slotstack.data.loader import Loader
+from slotstack.trainer.background import BackgroundWriter
 from slotstack.trainer.errors import RunFailed
 from slotstack.trainer.run.status import read_status
 from slotstack.trainer.validation import Validator
@@ -123,3 +125,26 @@ def test_divergence_is_a_field_of_the_status_also_in_an_older_run(corpus, tmp_pa
     ]:
         (tmp_path / "status.json").write_text(json.dumps(older | {"message": message}))
         assert read_status(Folder(str(tmp_path))).diverged == expected
+
+
+@pytest.mark.slow
+def test_wandb_hears_that_a_run_crashed(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(Validator, "measure", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(tmp_path, corpus, "wandb.mode=offline")
+    (file,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert [each.exit.exit_code for each in wandb_records(file) if each.HasField("exit")] == [1]
+
+
+def test_a_writer_reports_each_failure_and_frees_whoever_waits_for_a_dropped_task(caplog):
+    writer, is_free = BackgroundWriter("lost"), threading.Event()
+    for _ in range(2):
+        writer.submit(lambda: 1 / 0)
+    assert writer.wait() and caplog.text.count("lost: division by zero") == 2
+    writer.submit(is_free.wait)
+    writer.submit(int)
+    assert not writer.wait(0)
+    writer.close(seconds=0)
+    is_over = writer.wait(60)
+    is_free.set()
+    assert is_over

@@ -69,6 +69,7 @@ def run(tmp_path_factory, planted):
     return run
 
 
+@pytest.mark.slow
 def test_a_spike_on_one_rank_is_caught_and_dumped(run, planted):
     *_, step, row = planted
     assert [each["step"] for each in metrics(run) if each.get("spike")] == [step]
@@ -82,6 +83,7 @@ def test_a_spike_on_one_rank_is_caught_and_dumped(run, planted):
     assert (step - 1) // 5 * 5 in RunFolder(str(run)).checkpoints.steps()  # kept for replay
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 3])
 def test_replay_finds_the_planted_sequence(run, planted, ranks):
     *_, step, row = planted
@@ -96,6 +98,7 @@ def test_replay_finds_the_planted_sequence(run, planted, ranks):
     assert contents(run) == before
 
 
+@pytest.mark.slow
 def test_replay_can_start_from_nothing_and_refuses_a_step_to_come(run):
     result = command("replay", run, "--step", 3)
     assert f"from step 0: gradient norm {metrics(run)[2]['grad_norm']:.4g} " in result.stdout
@@ -107,6 +110,7 @@ def test_replay_can_start_from_nothing_and_refuses_a_step_to_come(run):
     )
 
 
+@pytest.mark.slow
 def test_a_branch_skips_the_batch(run, planted, tmp_path):
     step = planted[2]
     invoke(
@@ -122,6 +126,7 @@ def test_a_branch_skips_the_batch(run, planted, tmp_path):
     assert column(rows, "batch_hash") == column(metrics(run), "batch_hash")
 
 
+@pytest.mark.slow
 def test_wandb_gets_heat_maps_the_spike_table_and_an_alert(run, planted):
     (file,) = run.glob("wandb/offline-run-*/*.wandb")
     records = list(wandb_records(file))
@@ -132,6 +137,7 @@ def test_wandb_gets_heat_maps_the_spike_table_and_an_alert(run, planted):
     assert json.loads(table.read_text())["data"][0][0] == planted[2]
 
 
+@pytest.mark.slow
 def test_a_wandb_that_never_answers_does_not_stall_training(corpus, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         server = {"WANDB_BASE_URL": f"http://127.0.0.1:{silent.getsockname()[1]}"}
@@ -147,6 +153,7 @@ def test_a_wandb_that_never_answers_does_not_stall_training(corpus, tmp_path):
     assert not any(b"k" * 40 in content for content in contents(tmp_path).values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["ddp", "deepspeed"])
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights(corpus, tmp_path, engine):
     settings = [f"engine.name={engine}", "checkpoint.every_steps=1", "checkpoint.keep=9"]
@@ -185,6 +192,7 @@ def test_the_watch_is_robust_bounded_and_the_same_after_a_resume():
     assert (watch.worst_step, 301 in watch.kept, len(watch.kept)) == (900, True, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (shutil.which("chromium") or os.environ.get("CI")), reason="no chromium")
 def test_the_report_in_a_browser(run, corpus, tmp_path):
     live = tmp_path / "live"

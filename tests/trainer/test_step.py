@@ -41,6 +41,7 @@ def test_recomputing_halves_the_activations(config):
     assert recomputed < 0.5 * kept
 
 
+@pytest.mark.slow
 def test_nothing_compiles_after_the_first_validation(corpus, tmp_path):
     """Each step ends on a short pass. A graph break would raise, as regions are whole graphs."""
     torch.compiler.reset()

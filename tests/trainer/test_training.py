@@ -147,6 +147,7 @@ def test_too_little_data_is_refused_before_training(corpus, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_wandb_mirrors_the_record_across_a_resume(corpus, tmp_path):
     for limit in ("run.stop_at_step=7", "run.stop_at_step=null"):
         result = command("train", "tiny", *small(tmp_path, corpus, "wandb.mode=auto", limit))

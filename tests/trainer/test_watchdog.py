@@ -23,6 +23,7 @@ def launch(run, corpus, stall, *settings):
     return process.returncode, output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stall",
     [
@@ -36,6 +37,7 @@ def test_a_hang_ends_the_launch_with_the_stacks(tmp_path, corpus, stall):
     assert code != 0 and "Timeout (" in output and "in stalled" in output
 
 
+@pytest.mark.slow
 def test_rank_0_may_read_for_longer_than_a_hang(tmp_path, corpus):
     code, output = launch(tmp_path, corpus, "0 12 slotstack.data.loader:Loader held_out")
     assert (code, len(metrics(tmp_path))) == (0, 5), output

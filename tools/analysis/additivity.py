@@ -1,4 +1,4 @@
-"""`additive`: whether an additive stream could do what the gates do.
+"""`additive` asks whether an additive stream could do what the gates do.
 
 A layer that reads a sum reads every source through one matrix, times a number for each source.
 That is a gate of rank 1 along its blocks. Each control removes as much energy from each gate.
@@ -26,7 +26,7 @@ def block_rank_1(gate: Tensor) -> Tensor:
 
 
 def _removing(gate: Tensor, directions: Tensor) -> Tensor:
-    """Less these orthonormal input directions in turn, the last in part, to match rank 1's loss."""
+    """Remove these orthonormal input directions in turn, until as much is gone as rank 1 loses."""
     wanted = (gate - block_rank_1(gate)).double().square().sum()
     along = gate @ directions
     energies = along.double().square().sum(0)
@@ -45,7 +45,7 @@ def smallest_singular_values(gate: Tensor) -> Tensor:
 
 
 def permuted(gate: Tensor) -> Tensor:
-    """Each block reads the next slot, and the last reads the first."""
+    """Make each block read the next slot, and the last read the first."""
     return gate.roll(len(gate), dims=1)
 
 
@@ -72,13 +72,11 @@ def additive(subject: Subject) -> Result:
             "energy": moved / energy,
         }
 
-    generator = [measured("random", partial(random_subspace, seed=n)) for n in range(_RANDOM_DRAWS)]
+    draws = [measured("random", partial(random_subspace, seed=n)) for n in range(_RANDOM_DRAWS)]
     return {
         "block_rank_1": measured("rank 1", block_rank_1),
-        "random_subspace": {
-            key: statistics.fmean(d[key] for d in generator) for key in generator[0]
-        }
-        | {"deviation": statistics.stdev(draw["rise"] for draw in generator)},
+        "random_subspace": {key: statistics.fmean(d[key] for d in draws) for key in draws[0]}
+        | {"deviation": statistics.stdev(draw["rise"] for draw in draws)},
         "smallest_singular_values": measured("truncated", smallest_singular_values),
         "blocks_permuted": measured("permuted", permuted),
     }

@@ -1,4 +1,4 @@
-"""`circuits`: the heads and gate edges on which independent methods agree."""
+"""`circuits` finds the heads and gate edges on which independent methods agree."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ def _notable(grid: Sequence[Sequence[float]]) -> set[tuple[int, int]]:
 
 
 def circuits(subject: Subject, known: Result | None = None) -> Result:
-    """`known` may hold the results of `heads`, `patch` and `sources`, by those names."""
+    """Find circuits. `known` may hold the results of `heads`, `patch` and `sources`, by name."""
     if not subject.probe_ids:
         raise Inapplicable("`circuits` follows probes, and this model was trained without them")
     known, last = known or {}, len(subject.model.layers)

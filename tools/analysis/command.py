@@ -1,4 +1,4 @@
-"""`slotstack analyze`: some analyses of one model, or of two side by side."""
+"""`slotstack analyze` runs some analyses on one model, or on two side by side."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Request:
             raise JobError("--treebank is for `analyze linguistic` and `analyze all`")
 
     def answer(self, subject: Subject, must_apply: bool) -> Result:
-        """By analysis. One that does not apply to this model says why under `skipped`."""
+        """Run the analyses. One that does not apply to this model says why under `skipped`."""
         found: Result = {}
         prompts = None if self.old is None or self.new is None else (self.old, self.new)
         options = {"treebank": self.treebank, "prompts": prompts, "known": found}
@@ -51,7 +51,7 @@ def analyze(request: Request, subject: Subject, name: str, against: str | None) 
 
 
 def sections(result: Result) -> Iterator[tuple[str, list[Table]]]:
-    """A heading and tables for each analysis and model, and last the figures with intervals."""
+    """Yield a heading and tables for each analysis and model, and last the summary."""
     sides = [result, *filter(None, [result.get("against")])]
     summary: dict[str, Result] = {}
     for analysis in filter(result.__contains__, ANALYSES):

@@ -1,4 +1,4 @@
-"""Figures with 95% intervals. These cover the choice of text, and not of the training seed."""
+"""Figures come with 95% intervals, which cover the choice of text and not of the training seed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ Estimate = dict[str, float]  # value, low, high
 
 
 def _of_mean(samples: Tensor, figure: Callable[[NDArray[Any]], float]) -> Estimate:
-    """A figure of the mean row, with rows resampled."""
+    """Estimate a figure of the mean row, by resampling the rows."""
     rows = samples.double().cpu().numpy()
     low = high = value = float(figure(rows.mean(0)))
     if len(rows) > 1:
@@ -31,7 +31,7 @@ def mean(samples: Tensor) -> Estimate:
 
 
 def heads_holding_most(effects: Tensor) -> Estimate:
-    """How few heads hold 90% of the summed size of the effects, from (samples, heads)."""
+    """Count how few heads hold 90% of the summed size of the effects, from (samples, heads)."""
 
     def count(means: NDArray[Any]) -> float:
         sizes = np.sort(abs(means))[::-1]
@@ -41,7 +41,7 @@ def heads_holding_most(effects: Tensor) -> Estimate:
 
 
 def share(hits: Tensor) -> Estimate:
-    """With Wilson's interval, which also holds where there is no hit."""
+    """Estimate a share, with Wilson's interval, which also holds where there is no hit."""
     test = stats.binomtest(int(hits.sum()), len(hits))
     low, high = test.proportion_ci(method="wilson")
     return {"value": float(test.statistic), "low": float(low), "high": float(high)}

@@ -1,4 +1,4 @@
-"""`sources`: which slots each gate depends on."""
+"""`sources` finds which slots each gate depends on."""
 
 from functools import partial
 from itertools import islice

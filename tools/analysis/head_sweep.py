@@ -1,4 +1,4 @@
-"""`heads`: what is lost when each head is zeroed."""
+"""`heads` measures what is lost when each head is zeroed."""
 
 from functools import partial
 
@@ -15,7 +15,7 @@ def heads(subject: Subject) -> Result:
     return {
         "loss": effects.clean,
         "positions": effects.counts,
-        "rise": {name: subject.by_layer(changes) for name, changes in effects.loss_changes.items()},
+        "rise": {name: subject.by_layer(each) for name, each in effects.loss_changes.items()},
         "value_overlap": value_overlaps(subject.model),
         "random_value_overlap": config.head_dim / config.width,
         "summary": {

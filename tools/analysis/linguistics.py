@@ -1,4 +1,4 @@
-"""`linguistic`: what a linear probe can read of part of speech and dependency depth."""
+"""`linguistic` measures what a linear probe can read of part of speech and dependency depth."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _LABELS = {"pos": "POS", "ambiguous_pos": "POS, ambiguous words", "depth": "dept
 
 
 class _Words:
-    """A treebank as one model's input. A word is read at its last token."""
+    """This is a treebank as one model's input. A word is read at its last token."""
 
     def __init__(self, subject: Subject, sentences: Sequence[Sentence]) -> None:
         documents = sorted({sentence.document for sentence in sentences})
@@ -66,7 +66,7 @@ class _Words:
 
     @torch.no_grad()
     def slots(self, edits: Sequence[Edit] = ()) -> Tensor:
-        """(slots, words, width)."""
+        """Return every slot at every word, (slots, words, width)."""
         model = self._subject.model
         shape = len(model.layers) + 1, len(self.tags), model.config.width
         found, done = torch.empty(shape, device=self.tags.device), 0
@@ -79,7 +79,7 @@ class _Words:
         return found
 
     def scores(self, tags: Tensor, depths: Tensor) -> Scores:
-        """Of guesses for the held-out words."""
+        """Score guesses for the held-out words."""
         is_right, truth = (tags == self.tags[self.is_test]).double(), self.depths[self.is_test]
         ambiguous, variance = is_right[self.is_ambiguous[self.is_test]], truth.var(correction=0)
         return {
@@ -105,7 +105,7 @@ class _Words:
 
 
 class _Probe:
-    """Ridge regression from any of a slot's columns to the one-hot tag and the depth."""
+    """A probe is a ridge regression from some of a slot's columns to the tag and the depth."""
 
     def __init__(self, words: _Words, slot: Tensor) -> None:
         self._words, is_test = words, words.is_test

@@ -1,4 +1,4 @@
-"""`margin`: how surely the probes are answered, in float64, where a loss of 1e-9 still shows."""
+"""`margin` measures how surely probes are answered, in float64, where a loss of 1e-9 shows."""
 
 import torch
 from tqdm import trange

@@ -1,4 +1,4 @@
-"""Minimal pairs: two inputs that differ in one token, and so in their answer."""
+"""A minimal pair is two inputs that differ in one token, and so in their answer."""
 
 import re
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ _LEAD_IN = 32  # tokens before the furthest that a probe looks back
 
 @dataclass(frozen=True)
 class Pairs:
-    """Index 0 is the old side, which is run, and 1 the new, which lends its heads."""
+    """Index 0 is the old side, which is run, and 1 the new, from which heads are patched in."""
 
     inputs: Tensor  # (2, pairs, length); the answer follows the last position
     answers: Tensor  # (2, pairs)
@@ -28,7 +28,7 @@ class Pairs:
 
 
 def for_probe(subject: Subject, name: str) -> Pairs | None:
-    """None for `self`, whose answer no text changes, and where the context is too short."""
+    """Make a probe's pairs. There are none for `self`, or where the context is too short."""
     at = min(LAGS[name] + _LEAD_IN, subject.context - 1)
     if name == "self" or at < max(1, LAGS[name]):
         return None
@@ -55,7 +55,7 @@ def for_probe(subject: Subject, name: str) -> Pairs | None:
 
 
 def from_prompts(subject: Subject, old: str, new: str) -> Tensor:
-    """(2, 1, length). Each prompt starts a document, and may name a probe, as in `<|prev|>`."""
+    """Encode two prompts, (2, 1, length). Each starts a document, and may name a probe."""
     tokenizer, marks = subject.tokenizer, {f"<|{n}|>": i for n, i in subject.probe_ids.items()}
 
     def encoded(prompt: str) -> list[int]:

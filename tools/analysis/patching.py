@@ -1,4 +1,4 @@
-"""`patch`: run one side of a minimal pair with some heads' outputs from the other."""
+"""`patch` runs one side of a minimal pair with some heads' outputs from the other."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,7 @@ _ROUNDS_TO_ZERO = 0.0005
 
 @torch.no_grad()
 def patch(subject: Subject, prompts: tuple[str, str] | None = None) -> Result:
-    """On pairs made for each probe, or on an old and a new prompt."""
+    """Patch heads on pairs made for each probe, or on an old and a new prompt."""
     if prompts:
         return _on_prompts(subject, from_prompts(subject, *prompts))
     results: Result = {}
@@ -76,7 +76,7 @@ def _predictions(subject: Subject, inputs: Tensor) -> Tensor:
 def _patched(
     subject: Subject, pairs: Pairs, trials: Sequence[tuple[Sequence[Head], bool]], label: str
 ) -> tuple[Tensor, Tensor]:
-    """For (heads, direct) trials: the new answer's lead over the old, and what the model says.
+    """Return each (heads, direct) trial's lead of the new answer over the old, and its answer.
 
     Both are (trials, pairs).
     """

@@ -1,4 +1,4 @@
-"""A model and the text that it is examined on."""
+"""A subject is a model and the text that it is examined on."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -58,12 +58,12 @@ class Subject:
         column: str | None = None,
         tokens: int = TOKENS,
     ) -> "Subject":
-        """A run, a checkpoint's folder or an export, on its validation text or on `source`."""
+        """Open a run, a checkpoint's folder or an export, with its validation text or `source`."""
         trained = Trained.open(name, step)
         return cls(trained, trained.tokens(source, column, tokens))
 
     def beside(self, name: str) -> "Subject":
-        """Another model, on the same text."""
+        """Open another model on the same text."""
         other = Trained.open(name)
         if (other.tokenizer.fingerprint, other.context) != (
             self.tokenizer.fingerprint,
@@ -82,20 +82,20 @@ class Subject:
             )
 
     def probed(self, draw: int = 0) -> Tensor:
-        """The text with probes put in: inputs and targets, (2, rows, context)."""
+        """Put probes in the text, and return inputs and targets, (2, rows, context)."""
         windows, rate = windows_of(self.text, self.context), _PROBE_RATE * bool(self.probe_ids)
         generator = SeededGenerator(Purpose.ANALYSIS, draw)
         batch = insert_probes(windows, rate, self.tokenizer.text_vocab_size, generator)
         return torch.from_numpy(np.stack(batch)).long().to(self.device)
 
     def micro_batches(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-        """(rows, length) tensors, as many rows at a time as are run at once."""
+        """Split (rows, length) tensors into as many rows as are run at once."""
         rows = max(1, MICRO_BATCH_TOKENS // tensors[0].shape[1])
         return zip(*(each.split(rows) for each in tensors), strict=True)
 
     @cached_property
     def _sample(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Inputs, targets, and which positions are scored."""
+        """Return inputs, targets, and which positions are scored."""
         inputs, targets = self.probed()
         row, position = (torch.arange(size, device=self.device) for size in inputs.shape)
         is_probe = inputs >= self.tokenizer.text_vocab_size
@@ -120,13 +120,13 @@ class Subject:
         return Effects(torch.cat(parts, dim=1).double(), groups, read.nonzero()[:, 0].cpu())
 
     def by_layer(self, values: Sequence[Any]) -> list[list[Any]]:
-        """From a value for each of `heads` to a row for each layer."""
+        """Turn a value for each of `heads` into a row for each layer."""
         width = self.model.config.heads
         return [list(values[start : start + width]) for start in range(0, len(values), width)]
 
 
 class Effects:
-    """Of some changes on the loss, for the text and for each probe."""
+    """This holds how far some changes move the loss, for the text and for each probe."""
 
     def __init__(self, losses: Tensor, groups: dict[str, Tensor], rows: Tensor) -> None:
         self._changes, self._groups, self._rows = losses[1:] - losses[0], groups, rows
@@ -137,7 +137,7 @@ class Effects:
         }
 
     def by_sequence(self, group: str) -> Tensor:
-        """Summed changes, (sequences, changes), for resampling."""
+        """Sum the loss changes by sequence, (sequences, changes), for resampling."""
         where = self._groups[group]
         present, rows = self._rows[where].unique(return_inverse=True)
         sums = self._changes.new_zeros(len(present), len(self._changes))

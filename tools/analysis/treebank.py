@@ -1,4 +1,4 @@
-"""A CoNLL-U file as words with their tags and depths, in the pieces of text that a model reads."""
+"""This module reads a CoNLL-U file as words with their tags and depths."""
 
 import unicodedata
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _SENTENCES_A_DOCUMENT = 20  # where the file marks none
 
 @dataclass(frozen=True)
 class Word:
-    """A word, with any space before it. One that stands for several words has no tag."""
+    """A word includes any space before it. One that stands for several words has no tag."""
 
     text: str
     tag: str | None = None
@@ -81,7 +81,7 @@ def _text(space: str, token: Any) -> str:
 
 
 def _depths(words: dict[int, Any]) -> dict[int, int]:
-    """The root's is 0."""
+    """Return each word's depth in the tree, where the root's is 0."""
     children: dict[int | None, list[int]] = {}
     for number, word in words.items():
         if word.get("upos", "_") == "_" or word.get("head") is None:

@@ -1,4 +1,4 @@
-"""`slotstack check`: what can be known about a job before money is spent on it."""
+"""`slotstack check` finds what can be known about a job before money is spent on it."""
 
 import shutil
 import tempfile

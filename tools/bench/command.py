@@ -1,4 +1,4 @@
-"""`slotstack bench`: rows of measurements, each given as soon as it is made."""
+"""`slotstack bench` gives rows of measurements, each as soon as it is made."""
 
 import math
 import tempfile

@@ -1,4 +1,4 @@
-"""The input pipeline's speed, from files on disk to finished batches of the 236M job's shape."""
+"""These rows time the input pipeline, from files on disk to batches of the 236M job's shape."""
 
 import os
 import time
@@ -41,7 +41,7 @@ def data_rows(text: str, tokenizer_name: str, scratch: Path) -> Iterator[dict[st
 
 
 def _write_like_fineweb(source: str, folder: Path) -> None:
-    """The source's text over and over, cut anew each time round so that no document repeats."""
+    """Write the source's text over and over, cut anew each time so that no document repeats."""
     settings = DataSettings(source, tokenizer="bytes")
     blocks = Corpus(find_source(source), settings, load_tokenizer(settings)).blocks(0)
     sample = np.concatenate(next(blocks).documents).astype(np.uint8).tobytes().decode()
@@ -58,7 +58,7 @@ def _write_like_fineweb(source: str, folder: Path) -> None:
 
 
 def _ours(settings: DataSettings, tokenizer: Tokenizer) -> float:
-    """One whole pass, with shuffling, holding out, probes and hashes."""
+    """Time one whole epoch, with shuffling, holding out, probes and hashes."""
     corpus = Corpus(find_source(settings.source), settings, tokenizer)
     validation = hold_out(corpus)
     batches = training_batches(corpus, validation, Order(seed=0, rows=_ROWS))
@@ -70,7 +70,7 @@ def _ours(settings: DataSettings, tokenizer: Tokenizer) -> float:
 
 
 def _usual(settings: DataSettings, tokenizer: Tokenizer) -> float:
-    """Streaming `datasets`, a batched `.map` and packing in Python: no shuffle and no probes."""
+    """Time streaming `datasets`, a batched `.map` and packing, with no shuffle and no probes."""
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     import datasets
 

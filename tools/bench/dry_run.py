@@ -1,4 +1,4 @@
-"""What `slotstack check` tries on each rank: the link, compiling, memory, and a short run."""
+"""On each rank, `slotstack check` tries the link, the compiler, the memory and a short run."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What `slotstack bench` does on its ranks. Each task yields one row, in processes of its own."""
+"""These tasks run on `slotstack bench`'s ranks. Each yields one row, in processes of its own."""
 
 import re
 import statistics
@@ -27,10 +27,7 @@ from .trial import peak_bytes, train_quietly, usual_speed
 
 Request = dict[str, Any]
 
-_PLAIN_TOKENS = {
-    "cpu": 2048,
-    "cuda": 8192,
-}  # a micro-batch, whose full logits then fit a 24 GB card
+_PLAIN_TOKENS = {"cpu": 2048, "cuda": 8192}  # at a time, whose full logits then fit a 24 GB card
 _PRODUCTS = re.compile(r"^aten::(add|b|baddb)?mm_?$|attention")
 _MOST_GRADIENT_ERROR = {"bf16": 0.05, "fp32": 0.001}
 
@@ -145,18 +142,12 @@ def plain(request: Request, ranks: Ranks) -> Iterator[Row]:
     batch = torch.randint(model.vocab_size, (job.batch_rows, context + 1), device=device)
     micro_batches = batch.split(max(1, _PLAIN_TOKENS[device.type] // context))
 
-    def loss_of(windows: Tensor) -> Tensor:
-        return plain_loss(model, windows[:, :-1], windows[:, 1:], dtype)
-
-    def kept(sequences: int) -> int:
-        return memory.kept_for_backward(lambda: loss_of(batch[[0] * sequences]), [])
-
-    run = torch.compile(loss_of) if request["is_compiled"] else loss_of
+    run = torch.compile(plain_loss) if request["is_compiled"] else plain_loss
 
     def step() -> None:
         ranks.watchdog.feed()
         for windows in micro_batches:
-            (run(windows) / job.train.batch_tokens).backward()
+            (run(model, windows[:, :-1], windows[:, 1:], dtype) / job.train.batch_tokens).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), job.train.clip)
         optimizer.step()
         optimizer.zero_grad()
@@ -166,5 +157,4 @@ def plain(request: Request, ranks: Ranks) -> Iterator[Row]:
     speed = job.train.batch_tokens / statistics.median(seconds[1:])
     yield {"tokens_per_s": speed, "peak_gb": peak_bytes(ranks) / 1e9}
     if not request["is_compiled"]:
-        # The difference leaves out the weights and autocast's copies of them.
-        yield {"kept_mb": (kept(2) - kept(1)) / 1e6}
+        yield {"kept_mb": memory.kept_by_plain_model(model, dtype, context) / 1e6}

@@ -1,4 +1,4 @@
-"""A few real steps of a job on made-up text, for `check` and `bench`."""
+"""A trial is a few real steps of a job on made-up text, for `check` and `bench`."""
 
 import gc
 import io

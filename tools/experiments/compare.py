@@ -1,4 +1,4 @@
-"""`slotstack compare`: whether two sets of runs may be compared, and whether they differ."""
+"""`slotstack compare` says whether two sets of runs may be compared, and whether they differ."""
 
 import statistics
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ Interval = tuple[float, float]
 def document_interval(
     summed_gaps: NDArray[np.float64], tokens: NDArray[np.float64], resamples: int = _RESAMPLES
 ) -> Interval:
-    """For the gap in nats a token. Whole documents are resampled, as their tokens go together."""
+    """Bound the gap in nats a token, by resampling whole documents, whose tokens go together."""
     result = stats.bootstrap(
         (summed_gaps, tokens),
         lambda gaps, counts, axis: gaps.sum(axis) / counts.sum(axis),
@@ -54,7 +54,7 @@ def compare(
     labels: tuple[str, str] | None = None,
     tolerance: float = PARAMETER_TOLERANCE,
 ) -> dict[str, Any]:
-    """A positive gap means that `runs` have the higher loss."""
+    """Compare two sides. A positive gap means that `runs` have the higher loss."""
     pairs = _fair_pairs(runs, against, tolerance)
     ours, theirs = labels or (
         side[0].name + " and others" * (len(side) > 1) for side in (runs, against)
@@ -109,7 +109,7 @@ def _validation(record: Record) -> dict[str, Any]:
 def _fair_pairs(
     runs: Sequence[Record], against: Sequence[Record], tolerance: float
 ) -> list[tuple[Record, Record]]:
-    """Runs paired by seed, which is what gives two runs the same batches."""
+    """Pair the runs by seed, which is what gives two runs the same batches."""
     for record in (*runs, *against):
         _validation(record)
     faults = [
@@ -203,7 +203,7 @@ def _side(records: Sequence[Record], label: str) -> dict[str, Any]:
 
 
 def table(result: dict[str, Any]) -> list[list[str]]:
-    """A heading, and then a row for each figure of the two sides."""
+    """Return a heading, and then a row for each figure of the two sides."""
 
     def cells(side: dict[str, Any]) -> dict[str, str]:
         deviation = side["seed_deviation"]

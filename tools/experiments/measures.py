@@ -1,4 +1,4 @@
-"""What a study can measure of each finished run, beside its validation loss."""
+"""A study can take these measures of each finished run, beside its validation loss."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ def loss_by_position(trained: Trained) -> dict[str, float]:
 
 
 def recall(trained: Trained) -> dict[str, float]:
-    """Accuracy on each document's first question, which no earlier answer helps with."""
+    """Measure accuracy on each document's first question, which no earlier answer helps with."""
     if not trained.data or (trained.data.source, trained.context) != (RECALL, RECALL_CONTEXT):
         raise JobError(f"recall is measured on {RECALL}, with data.context={RECALL_CONTEXT}")
     model, (inputs, targets) = trained.model, trained.batch(trained.tokens())

@@ -1,4 +1,4 @@
-"""`slotstack study`: tune each variant's learning rate, repeat the best over seeds, and compare."""
+"""`slotstack study` tunes each variant's learning rate, repeats the best, and compares them."""
 
 import json
 import math
@@ -68,7 +68,7 @@ class _Run:
 def run_study(
     name: str, overrides: Sequence[str], out: str | None, ranks: int, say: Callable[[str], object]
 ) -> dict[str, Any]:
-    """Whatever has finished is not run again, so the same command resumes a study."""
+    """Run a study. Whatever has finished is not run again, so the same command resumes it."""
     keep_compiled_code()  # or the ranks would inherit torch's own choice
     path = find_file(name, Path(), subfolder="studies")
     study, out = _read(path), (out or f"runs/{path.stem}").rstrip("/")
@@ -125,7 +125,7 @@ def run_study(
 
 
 def _figures(records: Sequence[Record], measure: str | None) -> dict[str, list[float]]:
-    """Each figure of one variant, by seed."""
+    """Return each figure of one variant, by seed."""
     by_seed = [
         {"val_loss": record.rows[-1]["val_loss"]}
         | (MEASURES[measure](Trained.open(record.name)) if measure else {})

@@ -1,4 +1,4 @@
-"""The report's charts."""
+"""These functions draw the report's charts."""
 
 import base64
 import textwrap
@@ -36,7 +36,7 @@ def _legend(figure: Figure, lines: Sequence[Any], labels: Sequence[str]) -> None
 
 
 def _thinned(x: list[float], y: list[float]) -> tuple[Any, Any]:
-    """Means over runs of steps, where there are more steps than pixels."""
+    """Average over runs of steps, where there are more steps than pixels."""
     starts = np.arange(0, len(x), max(1, -(-len(x) // _MOST_POINTS)))
     sizes = np.diff([*starts, len(x)])
     return tuple(np.add.reduceat(v, starts) / sizes if x else [] for v in (x, y))  # type: ignore[return-value]
@@ -86,7 +86,7 @@ def probes(records: Sequence[Record]) -> Figure | None:
 
 
 def over_time(dumps: Sequence[dict[str, Any]]) -> Figure:
-    """One run's dumps: the last gate slot by slot, or else each layer's overlap and RMS."""
+    """Draw one run's dumps: the last gate slot by slot, or else each layer's overlap and RMS."""
     figure, (left, middle, right) = _grid(1, 3)
     steps = [dump["step"] for dump in dumps]
 
@@ -130,7 +130,7 @@ def comparison(result: dict[str, Any]) -> Figure:
 
 
 def of_tables(tables: Sequence[Table]) -> Figure | None:
-    """A panel for each of an analysis's tables that asks for one."""
+    """Draw a panel for each of an analysis's tables that asks for one."""
     if not (drawn := [table for table in tables if table.picture and table.rows]):
         return None
     columns = 2 if len(drawn) in (1, 2, 4) or drawn[1].picture == "lines" else 3

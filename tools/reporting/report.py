@@ -1,4 +1,4 @@
-"""`slotstack report`: one HTML page with no scripts, and with its pictures inside it."""
+"""`slotstack report` writes one HTML page with no scripts, and with its pictures inside it."""
 
 import posixpath
 from collections.abc import Sequence

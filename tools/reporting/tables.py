@@ -1,4 +1,4 @@
-"""One form for results, which the terminal prints and the report also generator."""
+"""A table is the one form for results, which the terminal prints and the report also draws."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Table:
         return list({column: None for row in self.rows.values() for column in row})
 
     def cells(self) -> list[list[str]]:
-        """With the heading first."""
+        """Return the cells as text, with the heading first."""
         return [["", *self.columns]] + [
             [label, *(_text(row.get(column), self.form) for column in self.columns)]
             for label, row in self.rows.items()
@@ -52,7 +52,7 @@ def layer_map(title: str, grid: Sequence[Sequence[float]], column: str = "h") ->
 
 
 def by_head(grids: Mapping[str, Sequence[Sequence[float]]]) -> dict[str, dict[str, float]]:
-    """Several layer-by-head grids as one row for each head."""
+    """Turn several layer-by-head grids into one row for each head."""
     first = next(iter(grids.values()))
     return {
         head_name(layer + 1, head): {name: grid[layer][head] for name, grid in grids.items()}

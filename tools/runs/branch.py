@@ -1,4 +1,4 @@
-"""`slotstack branch`: a new run that begins at another's checkpoint."""
+"""`slotstack branch` makes a new run that begins at another's checkpoint."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -110,7 +110,7 @@ def _branched_job(old: Job, step: int, decay: int | None, asked: dict[str, Any])
 def _source_of(
     job: Job, changes: dict[str, str], old: SourceRecord | None
 ) -> tuple[SourceRecord | None, bool]:
-    """The branch's record, and whether its content differs from the parent's."""
+    """Return the branch's record, and whether its content differs from the parent's."""
     if "data.source" not in changes:
         return old, False
     new = find_source(job.data.source).record

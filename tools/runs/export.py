@@ -1,4 +1,4 @@
-"""`slotstack export`."""
+"""`slotstack export` writes a run's model and tokenizer to a folder of their own."""
 
 from ...checkpoints.export import write_export
 from ...checkpoints.folder import Folder
@@ -9,7 +9,7 @@ from ...trainer.run.folder import RunFolder
 
 
 def export_run(run: str, out: str, step: int | None = None) -> int:
-    """Returns the step that was exported."""
+    """Export a checkpoint, and return its step."""
     with storage_errors(run):
         folder = RunFolder(run)
         checkpoint = folder.checkpoints.chosen(step, files=(WEIGHTS_FILE,))

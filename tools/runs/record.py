@@ -1,4 +1,4 @@
-"""What a run has written about itself, read without touching a checkpoint."""
+"""A record is what a run has written about itself, read without touching a checkpoint."""
 
 import json
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""`slotstack replay`: one step's gradient again, taken apart by sequence and by parameter."""
+"""`slotstack replay` rebuilds one step's gradient, and takes it apart by sequence and parameter."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -83,7 +83,7 @@ def _start_before(step: int, job: Job, folder: RunFolder) -> Start:
 
 
 def _by_sequence(engine: Engine, batch: Tensor, norm: float) -> list[list[float]]:
-    """Each row's loss, the length of its part of the gradient, and its share of the whole.
+    """Return each row's loss, the length of its part of the gradient, and its share of the whole.
 
     A share is the part's projection on the whole gradient, so the shares add up to 1.
     """

@@ -1,4 +1,4 @@
-"""`slotstack status` and `slotstack stop`. Neither imports torch."""
+"""`slotstack status` and `slotstack stop` reach a run through its folder, and need no torch."""
 
 from datetime import timedelta
 

@@ -1,4 +1,4 @@
-"""A trained model with its tokenizer, from a run or from an export: `eval` and `generate`."""
+"""`eval` and `generate` open a trained model with its tokenizer, from a run or an export."""
 
 import math
 import re
@@ -41,7 +41,7 @@ class Trained:
 
     @classmethod
     def open(cls, name: str, step: int | None = None) -> "Trained":
-        """A run, one of its checkpoints' folders, or an export."""
+        """Open a run, one of its checkpoints' folders, or an export."""
         device = hardware.default_device()
         if inside := re.fullmatch(r"(?:(.*)/)?checkpoints/step_(\d+)/?", name):
             if step not in (None, int(inside[2])):
@@ -109,7 +109,7 @@ class Trained:
         }
 
     def batch(self, tokens: Tokens, context: int | None = None) -> Tensor:
-        """Inputs and targets, (2, rows, context), with the last row filled up unscored."""
+        """Cut inputs and targets, (2, rows, context), with the last row filled up unscored."""
         context = min(context or self.context, len(tokens) - 1)
         ids = torch.from_numpy(tokens.astype(int)).to(self.model.device)
         filling = 0, -(len(ids) - 1) % context
@@ -119,7 +119,7 @@ class Trained:
     def tokens(
         self, source: str | None = None, column: str | None = None, limit: int | None = None
     ) -> Tokens:
-        """The start of a source's fixed order, which for the run's own is its validation set."""
+        """Return the start of a source's fixed order, or else the run's validation set."""
         if source is None:
             if (settings := self.data) is None:
                 raise JobError("an export has no validation set; name a text with --source")
@@ -139,7 +139,7 @@ class Trained:
         return joined(documents, self.tokenizer.end_of_text)[: limit + 1]
 
     def continuation(self, prompt: str, tokens: int, **sampling: Any) -> str:
-        """Up to so many tokens, or to the end of the document."""
+        """Continue a prompt for up to so many tokens, or to the end of the document."""
         end, choices = self.tokenizer.end_of_text, self.tokenizer.text_vocab_size
         start = [end, *self.tokenizer.encode([prompt])[0].tolist()]
         sampled = generate(self.model, start, self.context, choices, **sampling)

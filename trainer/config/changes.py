@@ -1,4 +1,4 @@
-"""Whether a job is the continuation of a checkpoint."""
+"""These functions say how two jobs differ, and whether one may resume the other."""
 
 from ...checkpoints.manifest import Manifest
 from ..errors import JobError
@@ -43,7 +43,7 @@ def differences(old: Job, new: Job) -> dict[str, str]:
 
 
 def continuation(job: Job, manifest: Manifest) -> tuple[Job, list[str]]:
-    """The job, resolved, and how it differs from the checkpoint's in ways that do no harm."""
+    """Return the job, resolved, and its harmless differences from the checkpoint's."""
     old = stored_job(manifest)
     # The lengths that were worked out from train.steps stand, as far as they can.
     if job.schedule.warmup_steps is None:

@@ -1,4 +1,4 @@
-"""A job: every setting, typed and frozen. The defaults are the 236M recipe's."""
+"""A job holds every setting, typed and frozen. The defaults are the 236M recipe's."""
 
 import re
 from collections.abc import Mapping
@@ -42,7 +42,7 @@ class RunSettings:
 class TrainSettings:
     steps: PositiveInt = 38_146
     batch_tokens: PositiveInt = 262_144
-    micro_batch: PositiveInt | Literal["auto"] = "auto"  # the most sequences in one
+    micro_batch: PositiveInt | Literal["auto"] = "auto"  # the most sequences at a time
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     compile: bool = True
     recompute: bool = False  # activations, in the backward pass
@@ -188,7 +188,7 @@ class Job(BaseModel):
         return Schedule(self.optimizer.lr, steps, warmup, decay, asked.decay, asked.floor)
 
     def is_milestone(self, step: int) -> bool:
-        """Whether this step is saved and kept for good. The last before decay always is."""
+        """Say whether this step is saved and kept for good. The last before decay always is."""
         every = self.checkpoint.milestone_steps
         return step == self.lr_schedule.last_stable_step or bool(every and step % every == 0)
 
@@ -206,7 +206,7 @@ class Job(BaseModel):
         return self.model_copy(update={section: replace(getattr(self, section), **values)})
 
     def resolved(self) -> "Job":
-        """With the schedule's lengths written out, as a run stores them."""
+        """Return the job with the schedule's lengths written out, as a run stores them."""
         plan = self.lr_schedule
         return self.changed(
             "schedule", warmup_steps=plan.warmup_steps, decay_steps=plan.decay_steps

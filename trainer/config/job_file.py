@@ -1,4 +1,4 @@
-"""From a YAML file, its parents and `key=value` overrides to a `Job`."""
+"""`load_job` makes a `Job` of a YAML file, its parents and `key=value` overrides."""
 
 import difflib
 import reprlib
@@ -38,7 +38,7 @@ def key_types() -> dict[str, Any]:
 
 
 def load_job(name: str, overrides: Sequence[str] = ()) -> Job:
-    """`name` is a file, a shipped job or a run. Later wins: defaults, parent, file, overrides."""
+    """Load a file, a shipped job or a run. Later wins: defaults, parent, file, overrides."""
     if (flat := _of_run(name.removesuffix(f"/{JOB_FILE}"))) is None:
         path = find_file(name, Path())
         flat = {"run.dir": f"runs/{path.stem}"} | _read(path, ())
@@ -46,7 +46,7 @@ def load_job(name: str, overrides: Sequence[str] = ()) -> Job:
 
 
 def _of_run(url: str) -> dict[str, Any] | None:
-    """A run's own job, to be resumed wherever the run now lies."""
+    """Return a run's own settings, to be resumed wherever the run now lies."""
     if "://" not in url and not Path(url, STATUS_FILE).expanduser().is_file():
         return None
     with storage_errors(url):
@@ -57,7 +57,7 @@ def _of_run(url: str) -> dict[str, Any] | None:
 
 
 def job_from(flat: dict[str, Any]) -> Job:
-    """From settings by their dotted keys."""
+    """Make a job of settings by their dotted keys."""
     sections: dict[str, dict[str, Any]] = {section: {} for section in _SECTIONS}
     for key, value in ({"model.kind": "slotstack"} | flat).items():
         section, _, field = key.partition(".")
@@ -82,7 +82,7 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
 
 
 def find_file(name: str, beside: Path, subfolder: str = "", but: Path | None = None) -> Path:
-    """A YAML file of the user's, or else a shipped one, which may have `but`'s name."""
+    """Find a YAML file of the user's, or else a shipped one, which may have `but`'s name."""
     shipped = Path(str(files("slotstack.jobs")), subfolder)
     path = beside / Path(name).expanduser()
     for candidate in (path, Path(f"{path}.yaml"), shipped / name, shipped / f"{name}.yaml"):
@@ -108,7 +108,7 @@ def _settings(text: bytes, where: str) -> tuple[dict[str, Any], Any]:
     """Return a file's settings by their dotted keys, and what it extends."""
     content, types = parse_yaml(text, where), key_types()
     flat = _flatten(content, types, where)
-    typed = _flatten(parse_yaml(text, where, numbers_as_text=True), types, where)
+    typed = _flatten(parse_yaml(text, where, decimals_as_text=True), types, where)
     return flat | {k: typed[k] for k in flat if _takes_text(types[k])}, content.get("extends")
 
 

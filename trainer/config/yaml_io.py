@@ -34,6 +34,11 @@ class _Loader(Composer, yaml.CSafeLoader):  # type: ignore[misc]
         yaml.CSafeLoader.__init__(self, stream)
         Composer.__init__(self)
 
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if isinstance(event := self.peek_event(), yaml.ScalarEvent | yaml.CollectionStartEvent):
+            self.anchors.pop(event.anchor or "", None)  # a later anchor may take the same name
+        return super().compose_node(parent, index)
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, seen = super().compose_mapping_node(anchor), set()
         for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
@@ -45,7 +50,7 @@ class _Loader(Composer, yaml.CSafeLoader):  # type: ignore[misc]
 
 
 class _TextLoader(_Loader):
-    """This loader leaves numbers as they were typed."""
+    """This loader leaves decimals, such as `1.10`, as they were typed."""
 
 
 class _Dumper(yaml.SafeDumper):
@@ -61,19 +66,18 @@ for _name, _pattern in _UNQUOTED.items():
     for _user in (_Loader, _Dumper):
         _user.add_implicit_resolver(_TAG + _name, re.compile(rf"({_pattern})\Z", re.ASCII), None)
 _Loader.add_constructor(_TAG + "int", _integer)
-for _name in ("int", "float"):
-    _TextLoader.add_constructor(_TAG + _name, lambda _, node: node.value)
+_TextLoader.add_constructor(_TAG + "float", lambda _, node: node.value)
 
 
-def parse_yaml(text: str | bytes, where: str, numbers_as_text: bool = False) -> Any:
+def parse_yaml(text: str | bytes, where: str, decimals_as_text: bool = False) -> Any:
     try:
-        return yaml.load(text, _TextLoader if numbers_as_text else _Loader)
+        return yaml.load(text, _TextLoader if decimals_as_text else _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise JobError(f"{where}{line}: {error.problem}") from None
     except RecursionError:
         raise JobError(f"{where} is nested too deeply; a job has two levels") from None
-    except (yaml.YAMLError, ValueError, TypeError, LookupError) as error:
+    except (yaml.YAMLError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise JobError(f"{where} is not YAML in UTF-8: {str(error).splitlines()[0]}") from None
 
 

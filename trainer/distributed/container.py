@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use, which in a container are not the host's."""
+"""In a container, the cores and memory that a process may use are not the host's."""
 
 from pathlib import Path
 

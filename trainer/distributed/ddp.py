@@ -1,4 +1,4 @@
-"""The `ddp` engine: torch's DistributedDataParallel, with the whole optimizer on every rank."""
+"""The `ddp` engine is torch's DistributedDataParallel, with the whole optimizer on every rank."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""What the loop needs of an engine."""
+"""The base class does all of a step that is the same under every engine."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...checkpoints.store import OPTIMIZER_FILE, WEIGHTS_FILE, Checkpoint
+from ...model.fast.jit import stop_compile_workers
 from ..config.job import Job
 from ..optim import make_optimizer
 from ..step import StepLoss
@@ -18,7 +19,7 @@ from .ranks import Ranks
 
 @dataclass(frozen=True)
 class Gradient:
-    """What a backward pass found. It is the same on every rank."""
+    """This is what a backward pass found. It is the same on every rank."""
 
     loss: float
     norm: float  # before clipping
@@ -74,11 +75,9 @@ class Engine(ABC):
         """Take note that a parameter was changed in place."""
 
     def close(self) -> None:
-        """Let go of the process group, and of the compiler's worker processes."""
+        """Let go of the process group, and of the compiler's workers."""
         if self.step_loss.is_compiled:
-            from torch._inductor.async_compile import shutdown_compile_workers
-
-            shutdown_compile_workers()
+            stop_compile_workers()
 
     def backward(self, batch: Tensor) -> Gradient:
         """Compute the gradient of the global batch's inputs and targets, (2, rows, context)."""

@@ -1,4 +1,4 @@
-"""What a device can do."""
+"""These functions choose a device and say what it can do."""
 
 import ctypes
 import os
@@ -78,7 +78,7 @@ def keep_freed_memory() -> None:
 
 
 def time_calls(action: Callable[[], object], device: torch.device, count: int) -> list[float]:
-    """The seconds that each call takes, until the device has finished it."""
+    """Return the seconds that each call takes, until the device has finished it."""
     seconds = []
     for _ in range(count):
         began = time.perf_counter()
@@ -94,7 +94,7 @@ def device_name(device: torch.device) -> str:
 
 
 def peak_flops(name: str) -> float | None:
-    """None for a device that we have no figure for."""
+    """Return a device's dense bf16 FLOP/s, or None if we have no figure for it."""
     if any(variant in name for variant in _OTHER_VARIANTS):
         return None
     return next((peak for part, peak in _PEAKS.items() if re.search(rf"\b{part}\b", name)), None)
@@ -108,7 +108,7 @@ def has_fast_bf16(device: torch.device) -> bool:
 
 
 def usable_memory(device: torch.device) -> int:
-    """Bytes that this process has or could get."""
+    """Return the bytes that this process has or could get."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     # Not what is free just now, which would give a resume another micro-batch.

@@ -1,4 +1,4 @@
-"""The processes of one job, and how they agree."""
+"""`Ranks` connects the processes of one job, and passes values between them."""
 
 import os
 import sys

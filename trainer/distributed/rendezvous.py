@@ -1,4 +1,4 @@
-"""How the ranks find each other, before there is a process group."""
+"""The ranks find each other through a shared store, before there is a process group."""
 
 import ipaddress
 import os
@@ -14,7 +14,7 @@ from .hardware import ranks_on_host
 
 
 class Rendezvous:
-    """The store that the ranks share, this one's rank, and how many there are."""
+    """A rendezvous finds the shared store, this process's rank and the world size."""
 
     def __init__(self) -> None:
         self.store: dist.Store = dist.HashStore()
@@ -45,10 +45,10 @@ class Rendezvous:
 
 
 def _unused_corner(store: dist.Store, rank: int, count: int) -> dist.Store:
-    """A part of torchrun's store that no earlier attempt has written to.
+    """Return a part of torchrun's store that no earlier attempt has written to.
 
     The store outlives restarts, and a dead attempt's addresses in it make the next one hang. The
-    restart count cannot name the part, as each host keeps its own count. So the lead draws a name,
+    restart count cannot name the part, as each host keeps its own count. So rank 0 draws a name,
     and answers whatever each rank last asked until that rank turns up under it.
     """
     name = uuid.uuid4().hex

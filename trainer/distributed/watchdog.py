@@ -1,4 +1,4 @@
-"""Ending a process that hangs, so that its GPU is not paid for in vain."""
+"""The watchdog ends a process that hangs, so that its GPU is not paid for in vain."""
 
 import faulthandler
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ _LONGEST_MINUTES = 365 * 24 * 60  # timers overflow on much more
 
 
 class Watchdog:
-    """Prints every thread's stack and exits with 1, unless it is fed within `minutes`.
+    """A watchdog prints every thread's stack and exits with 1, unless fed within `minutes`.
 
     Its timer needs neither the interpreter lock nor a signal, so it also ends a stuck CUDA call.
     """

@@ -1,4 +1,4 @@
-"""The `deepspeed` engine: ZeRO 1 or 2, with the optimizer's state shared out among the ranks."""
+"""The `deepspeed` engine runs ZeRO 1 or 2, which shard the optimizer's state over the ranks."""
 
 import logging
 import os
@@ -37,7 +37,7 @@ def _patch(stack: ExitStack, owner: object, name: str, replacement: object) -> N
 
 
 def _span(parameter: Any) -> slice | None:
-    """The part of the flattened parameter whose optimizer state this rank holds."""
+    """Return the part of the flattened parameter whose optimizer state this rank holds."""
     if parameter._hp_mapping is None:
         return None
     address = parameter._hp_mapping.lp_fragment_address
@@ -183,5 +183,5 @@ class ZeroEngine(Engine):
 
     def close(self) -> None:
         super().close()
-        self._patches.close()
-        self._engine.destroy()
+        with self._patches:  # unpatched, it would wait for the device, and so for any dead peer
+            self._engine.destroy()

@@ -1,4 +1,4 @@
-"""The periodic dump: what the model does on a few fixed validation sequences, and how it moved."""
+"""A dump shows what the model does on a few fixed validation sequences, and how it moved."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The JSON files under diagnostics/ and spikes/, and validation.json."""
+"""These functions read and write diagnostics/, spikes/ and validation.json."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""metrics.jsonl: the run's record, with one line for each step."""
+"""metrics.jsonl is the run's record, with one line for each step."""
 
 import json
 import math
@@ -15,7 +15,7 @@ Row = dict[str, Any]
 
 
 def read_rows(folder: Folder) -> list[Row]:
-    """Less any line that a crash left unfinished."""
+    """Read the metrics, leaving out any line that a crash left unfinished."""
     rows = []
     for line in (folder.read(METRICS_FILE) or b"").splitlines():
         with suppress(ValueError):
@@ -24,7 +24,7 @@ def read_rows(folder: Folder) -> list[Row]:
 
 
 def finite(value: Any) -> Any:
-    """With null for NaN and the infinities, which JSON does not have."""
+    """Replace NaN and the infinities, which JSON does not have, by None."""
     if isinstance(value, dict):
         return {key: finite(each) for key, each in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Pictures of diagnostics, for wandb and the report alike."""
+"""These functions draw diagnostics, for wandb and the report alike."""
 
 import io
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ def png(figure: Figure) -> io.BytesIO:
 
 
 def heat_map(axes: Axes, rows: Rows, title: str, x_label: str, y_label: str, **style: Any) -> None:
-    """Row 0 is layer 1. Rows may be ragged."""
+    """Draw rows, which may be ragged, with the first as layer 1."""
     grid = np.full((len(rows), max(map(len, rows))), np.nan)
     for line, row in zip(grid, rows, strict=True):
         line[: len(row)] = np.array(row, float)
@@ -33,7 +33,7 @@ def heat_map(axes: Axes, rows: Rows, title: str, x_label: str, y_label: str, **s
 
 
 def heat_maps(dump: dict[str, Any]) -> Figure:
-    """Head RMS, beside what only this architecture has."""
+    """Draw the heads' RMS, beside what only this architecture has."""
     panels = 3 if "causal" in dump else 4 if "half_lives" in dump else 1
     figure = Figure((min(11, 4 * panels), 3), layout="constrained")
     *own, heads = figure.subplots(1, panels, squeeze=False)[0]

@@ -1,4 +1,4 @@
-"""A progress bar on a terminal, and plain lines elsewhere."""
+"""Progress is shown as a bar on a terminal, and as plain lines elsewhere."""
 
 import logging
 import math

@@ -1,4 +1,4 @@
-"""Gradient spikes: telling one from the usual noise, and what is written down about it."""
+"""This module tells a gradient spike from the usual noise, and describes it."""
 
 import math
 import statistics
@@ -25,7 +25,7 @@ _WORST_SEQUENCES = 3
 
 
 class SpikeDetector:
-    """Its state is a function of the metrics so far, so it is the same after a resume."""
+    """A detector's state follows from the metrics so far, so it is the same after a resume."""
 
     def __init__(self, rows: Iterable[Row], most_dumps: int) -> None:
         self._history: deque[float] = deque(maxlen=_HISTORY_STEPS)  # of logarithms
@@ -66,7 +66,7 @@ class SpikeDetector:
 
 
 def measure_spike(engine: Engine, batch: Tensor, gradient: Gradient) -> Dump:
-    """On every rank, before the update."""
+    """Measure a spike's gradient and its sequences' losses, on every rank and before the update."""
     scores = score(engine.step_loss, batch)
     assert scores is not None
     return {
@@ -83,7 +83,7 @@ def worst_sequences(
     tokenizer: Tokenizer,
     count: int = _WORST_SEQUENCES,
 ) -> list[dict[str, Any]]:
-    """The rows with the largest figures, those with NaN first, as text and with their origins."""
+    """Return the text and origins of the rows with the largest figures, those with NaN first."""
     rows = sorted(
         range(len(badness)), key=lambda row: (not math.isnan(badness[row]), -badness[row])
     )
@@ -101,6 +101,6 @@ def worst_sequences(
 
 
 def largest_gradient(dump: Dump) -> str:
-    """The parameter with the largest gradient in a stored dump, where null is not finite."""
+    """Name the parameter with the largest gradient in a stored dump, where null is not finite."""
     norms = dump["gradient_norms"]
     return max(norms, key=lambda name: math.inf if norms[name] is None else norms[name])

@@ -1,8 +1,7 @@
-"""wandb as a mirror of metrics.jsonl, on a thread where it can neither stall nor end training."""
+"""wandb mirrors metrics.jsonl, on a thread where it can neither stall nor end training."""
 
 import logging
 import os
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def chosen_mode(job: Job) -> Any:
-    """`auto` follows WANDB_MODE, and else is online where a key is at hand."""
+    """Return wandb's mode. `auto` follows WANDB_MODE, and else is online if a key is at hand."""
     mode = os.environ.get("WANDB_MODE") if job.wandb.mode == "auto" else job.wandb.mode
     if mode not in (None, "", "online"):
         return mode
@@ -35,7 +34,9 @@ def chosen_mode(job: Job) -> Any:
 class WandbMirror:
     def __init__(self, job: Job, folder: Folder) -> None:
         self._job, self._folder = job, folder
-        self._writer = BackgroundWriter("wandb did not take something; metrics.jsonl has it all")
+        warning = "wandb did not take something; metrics.jsonl has it all"
+        self._writer = BackgroundWriter(warning, warns_once=True)
+        self._end_service: Callable[[], object] = lambda: None
         self._spike_rows: list[list[Any]] = []
         self._run: Any = None
 
@@ -84,22 +85,18 @@ class WandbMirror:
     def alert(self, title: str, text: str) -> None:
         self._submit(lambda run: run.alert(title, text, level="WARN", wait_duration=600))
 
-    def close(self, seconds: float) -> None:
-        self._submit(lambda run: run.finish())
-        self._writer.submit(self._end_service)
+    def close(self, seconds: float, has_failed: bool) -> None:
+        self._submit(lambda run: run.finish(exit_code=int(has_failed)))
+        self._writer.submit(lambda: self._end_service())  # which `_open` may have yet to set
         self._writer.close(seconds)
 
     def _submit(self, task: Callable[[Any], object]) -> None:
         self._writer.submit(lambda: self._run and task(self._run))
 
-    def _end_service(self) -> None:
-        if self._job.wandb.mode != "disabled" and (wandb := sys.modules.get("wandb")):
-            wandb.teardown()
-
     def _open(self, run_id: str, mode: Any) -> None:
         import wandb
 
-        job = self._job
+        job, self._end_service = self._job, wandb.teardown
         self._spike_rows += map(_spike_row, read_dumps(self._folder, SPIKES))
         self._run = run = wandb.init(
             id=run_id,

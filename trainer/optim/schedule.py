@@ -1,4 +1,4 @@
-"""Warm-up, stable, decay: the learning rate as a function of the step alone."""
+"""The learning rate warms up, stays stable and decays, as a function of the step alone."""
 
 import math
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ class Schedule:
         return self.steps - self.decay_steps
 
     def lr(self, step: int) -> float:
-        """Steps count from 1. Neither the first nor the last is wasted on a rate of zero."""
+        """Return the learning rate of a step from 1 on. It is never zero, so none is wasted."""
         if step < self.warmup_steps:
             return self.peak * step / self.warmup_steps
         decayed = max(0, step - self.last_stable_step) / (self.decay_steps + 1)

@@ -1,4 +1,4 @@
-"""The files in which a run describes itself."""
+"""A run describes itself in a few files beside its checkpoints."""
 
 import platform
 from contextlib import suppress
@@ -28,7 +28,7 @@ class RunFolder(Folder):
         self.checkpoints = CheckpointStore(self)
 
     def notes(self) -> dict[str, Any]:
-        """The `recorded` section of job.yaml."""
+        """Return the `recorded` section of job.yaml."""
         content = parse_yaml(self.read(JOB_FILE) or b"", f"{self.url}/{JOB_FILE}")
         return content.get("recorded", {}) if isinstance(content, dict) else {}
 
@@ -37,7 +37,7 @@ class RunFolder(Folder):
         return SourceRecord.model_validate_json(content) if content else None
 
     def tokenizer(self, manifest: Manifest) -> Tokenizer:
-        """The one that a checkpoint was trained with, from the run's own copy."""
+        """Return the tokenizer that a checkpoint was trained with, from the run's own copy."""
         settings = Job.model_validate(manifest.job).data
         if definition := self.read(TOKENIZER_FILE):
             tokenizer: Tokenizer = TrainedTokenizer(definition, settings.end_of_text)
@@ -49,7 +49,7 @@ class RunFolder(Folder):
         return tokenizer
 
     def check_is_ours(self) -> None:
-        """Before a fresh start, which replaces these files."""
+        """Refuse a fresh start that would overwrite files which are not a run's."""
         names = self.names()
         own = {JOB_FILE, METRICS_FILE, SOURCE_FILE, TOKENIZER_FILE, VALIDATION_FILE}
         in_the_way = own.intersection(names)

@@ -1,4 +1,4 @@
-"""One launch at a time in a run folder."""
+"""The run lock lets one launch at a time into a run folder."""
 
 import logging
 import os

@@ -84,8 +84,8 @@ class FolderRecorder(Recorder):
         self._source_fingerprint, self._cursor = start.source.record.fingerprint, start.order.cursor
 
         # wandb is closed last, so that the folder is free and its status final if that is slow.
-        self._wandb, self._wandb_seconds = WandbMirror(job, folder), 30
-        stack.callback(lambda: self._wandb.close(self._wandb_seconds))
+        self._wandb, self._wandb_seconds, self._has_failed = WandbMirror(job, folder), 20, True
+        stack.callback(lambda: self._wandb.close(self._wandb_seconds, self._has_failed))
         with storage_errors(folder.url):
             status = Status("running", start.step, job.train.steps, last_checkpoint=saved)
             stack.enter_context(lock.held(status))
@@ -207,8 +207,8 @@ class FolderRecorder(Recorder):
         else:
             state, message = "done", f"done: {step} steps, in {self._folder.url}"
         self._lock.update(state=state, message=message, diverged=isinstance(error, Diverged))
-        if stop_reason == "signal":  # whoever sent it will not wait long
-            self._wandb_seconds = 5
+        # Whoever sent a signal will not wait long.
+        self._wandb_seconds, self._has_failed = 5 if stop_reason == "signal" else 30, bool(error)
         self._stack.close()
         if error:
             raise error

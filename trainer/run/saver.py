@@ -1,4 +1,4 @@
-"""Saving in the background: training waits only for a copy into host memory."""
+"""The saver writes in the background, so that training waits only for a copy into host memory."""
 
 import logging
 import time

@@ -1,4 +1,4 @@
-"""Where a launch starts from. Working that out reads much and writes nothing."""
+"""These functions find where a launch starts from. They read much and write nothing."""
 
 import logging
 from collections.abc import Mapping
@@ -47,7 +47,7 @@ class Start:
 
 
 def is_finished(job: Job, folder: RunFolder) -> bool:
-    """True only of the same job: one that differs is refused, or goes on if it is just longer."""
+    """Say whether this very job is done. One that differs is refused, or goes on if just longer."""
     status = read_status(folder)
     if not status or status.state != "done" or status.step not in folder.checkpoints.steps():
         return False
@@ -119,7 +119,7 @@ def starting_weights(start: Start, statistics: CorpusStatistics | None) -> Mappi
 def budget_shortfall(
     job: Job, statistics: CorpusStatistics, steps_done: int, margin: float = 1
 ) -> str | None:
-    """What to tell the user if the source has less than `margin` of the tokens that are needed."""
+    """Return a message if the source has less than `margin` of the tokens that are needed."""
     steps = job.train.steps + -job.train.steps % job.data.mix_steps  # which are read together
     needed = (steps - steps_done) * job.train.batch_tokens
     if statistics.training_tokens * job.data.passes > margin * needed:

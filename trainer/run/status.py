@@ -1,4 +1,4 @@
-"""status.json: what a run is doing, and the heartbeat that shows it to be alive."""
+"""status.json says what a run is doing, and its heartbeat shows the run to be alive."""
 
 import json
 import time
@@ -56,7 +56,7 @@ def write_status(folder: Folder, status: Status) -> None:
 
 
 def file_lock(folder: Path) -> FileLock:
-    """Held by a local run for as long as it lives: the system frees it when the process dies."""
+    """Return the lock that a local run holds. The system frees it when the process dies."""
     return FileLock(folder / ".lock", thread_local=False)
 
 
@@ -69,7 +69,7 @@ def is_locked(folder: Path) -> bool:
 
 
 def current_status(folder: Folder) -> Status:
-    """As stored, except that a run that died while running has failed."""
+    """Return the stored status, except that a run that died while running has failed."""
     status = read_status(folder)
     if status is None:
         raise JobError(f"{folder.url} is not a run folder: it has no {STATUS_FILE}")
