@@ -14,7 +14,8 @@ class HookPoint(nn.Identity):
 
     @property
     def is_hooked(self) -> bool:
-        forward = self._forward_hooks or self._forward_pre_hooks
+        # nnsight registers no hook, and gives each module a `forward` of its own instead.
+        forward = self._forward_hooks or self._forward_pre_hooks or "forward" in vars(self)
         return bool(forward or self._backward_hooks or self._backward_pre_hooks)
 
 

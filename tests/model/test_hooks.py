@@ -72,7 +72,7 @@ def test_an_edit_at_any_hook_point_reaches_the_logits_and_is_then_gone(model):
 
 
 def test_the_pattern_is_computed_only_when_hooked(model, monkeypatch):
-    monkeypatch.setattr(model.layers[1].hook_pattern, "forward", lambda _: 1 / 0)
+    monkeypatch.setattr("slotstack.model.layers.attention._visible", lambda *_: 1 / 0)
     model.run(IDX, keep_slots=True)
     with pytest.raises(ZeroDivisionError):
         model.run_with_cache(IDX)
