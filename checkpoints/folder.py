@@ -3,17 +3,17 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import fsspec
 from fsspec.callbacks import DEFAULT_CALLBACK, Callback
 from fsspec.implementations.local import LocalFileSystem
 
 from .errors import CheckpointError
-
-DRAFT_SUFFIX = ".partial"
+from .uploads import DRAFT_SUFFIX, abort_uploads, upload
 
 
 def _sync(path: Path) -> None:
@@ -25,20 +25,40 @@ def _sync(path: Path) -> None:
 
 
 class Folder:
-    def __init__(self, url: str) -> None:
-        self.url = url.rstrip("/") or url
+    def __init__(
+        self, url: str, check: Callable[[], None] | None = None, own_connections: bool = False
+    ) -> None:
+        """Open a folder. `check` is called before each change in or below it, and may raise.
+
+        With `own_connections`, its requests do not queue behind the process's uploads.
+        """
+        self.url, self._check = url.rstrip("/") or url, check
         try:
-            # Other processes write here too, so a remembered listing would mislead.
-            self._fs, self._path = fsspec.url_to_fs(url, use_listings_cache=False)
+            fs, self._path = fsspec.url_to_fs(url)
+            self._object_store = None
+            if fs.async_impl:  # other processes write here too, so a kept listing would mislead
+                options = {"use_listings_cache": False, "skip_instance_cache": own_connections}
+                self._object_store = fsspec.url_to_fs(url, **options)[0]
         except (ValueError, ImportError) as error:
             raise CheckpointError(f"cannot open {url}: {error}") from error
-        self.local = Path(self._path) if isinstance(self._fs, LocalFileSystem) else None
+        self.local = Path(self._path) if isinstance(fs, LocalFileSystem) else None
+
+    @property
+    def _fs(self) -> Any:
+        # Threads cannot share an SSH connection, so fsspec keeps one for each.
+        return self._object_store or fsspec.url_to_fs(self.url)[0]
 
     def __truediv__(self, name: str) -> "Folder":
-        return Folder(f"{self.url}/{name}")
+        return Folder(f"{self.url}/{name}", self._check)
+
+    def check(self) -> None:
+        """Raise if this folder may not be changed."""
+        if self._check:
+            self._check()
 
     def names(self) -> list[str]:
         try:
+            self._fs.invalidate_cache(self._path)
             paths = self._fs.ls(self._path, detail=False)
         except FileNotFoundError:
             return []
@@ -60,17 +80,16 @@ class Folder:
         if self.local is None:
             with tempfile.TemporaryDirectory() as scratch:
                 yield Path(scratch, name)
-                if not self._fs.async_impl:  # object stores have no folders; SFTP and the like do
-                    self._fs.makedirs(self._path, exist_ok=True)
-                self._fs.put_file(
-                    str(Path(scratch, name)), f"{self._path}/{name}", callback=uploaded
-                )
+                path = f"{self._path}/{name}"
+                upload(self._fs, str(Path(scratch, name)), path, uploaded, self._check)
             return
+        self.check()
         self.local.mkdir(parents=True, exist_ok=True)
         draft = self.local / (name + DRAFT_SUFFIX)
         try:
             yield draft
             _sync(draft)
+            self.check()
             draft.replace(self.local / name)
             _sync(self.local)
         finally:
@@ -87,13 +106,18 @@ class Folder:
             yield Path(scratch, name)
 
     def remove(self, name: str) -> None:
+        self.check()
         with suppress(FileNotFoundError):
             self._fs.rm_file(f"{self._path}/{name}")
 
     def remove_if_empty(self) -> None:
-        if self.local is not None:
+        if not self._object_store:
             with suppress(OSError):
-                self.local.rmdir()
+                self._fs.rmdir(self._path)
+
+    def abort_uploads(self) -> None:
+        self.check()
+        abort_uploads(self._fs, self._path)
 
     def try_writing(self, name: str) -> None:
         """Raise if a file cannot be written here. Nothing is left behind, not even the folder."""

@@ -3,12 +3,15 @@
 import errno
 import hashlib
 import logging
+import os
 import re
+import zipfile
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from fsspec.callbacks import Callback
 from safetensors import SafetensorError
@@ -18,8 +21,9 @@ from torch import Tensor
 from ..model import LanguageModel
 from ..model.catalog import build_on_meta, config_from, fill
 from .errors import CheckpointError, Damaged
-from .folder import DRAFT_SUFFIX, Folder
+from .folder import Folder
 from .manifest import Manifest
+from .uploads import DRAFT_SUFFIX
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +31,7 @@ MANIFEST_FILE = "manifest.json"
 WEIGHTS_FILE = "model.safetensors"  # parameters and buffers, by name
 OPTIMIZER_FILE = "optimizer.safetensors"  # `{parameter}.{state}`, such as `embedding.exp_avg`
 TENSOR_FILES = (WEIGHTS_FILE, OPTIMIZER_FILE)
+RECORD_FILE = "record.zip"  # copies of the run's own small files, such as its metrics
 _SPARE_BYTES = 2**24  # a save leaves room for the run's logs
 
 Tensors = Mapping[str, Mapping[str, Tensor]]  # by file, then by name
@@ -36,6 +41,11 @@ Tensors = Mapping[str, Mapping[str, Tensor]]  # by file, then by name
 class Checkpoint:
     manifest: Manifest
     tensors: Tensors
+    record: Mapping[str, bytes] = field(default_factory=dict)  # by file; a checkpoint may lack it
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.nbytes for file in self.tensors.values() for tensor in file.values())
 
     def model(self) -> LanguageModel:
         model = build_on_meta(config_from(self.manifest.job["model"]), self.manifest.vocab_size)
@@ -45,6 +55,29 @@ class Checkpoint:
 def _sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _write_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
+    path.touch()
+    usual_mode = path.stat().st_mode
+    try:
+        save_file(dict(tensors), path)
+    except SafetensorError as error:
+        if code := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        raise OSError(str(error)) from error
+    path.chmod(usual_mode)  # safetensors leaves a file that only its owner can read
+
+
+def _write_record(record: Mapping[str, bytes], path: Path) -> None:
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, content in record.items():
+            archive.writestr(name, content)
+
+
+def _read_record(path: Path) -> dict[str, bytes]:
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
 
 
 class CheckpointStore:
@@ -70,50 +103,80 @@ class CheckpointStore:
             raise Damaged("it has no manifest")
         return Manifest.decode(content, folder.url)
 
-    def write(self, checkpoint: Checkpoint) -> None:
-        """Write a checkpoint. Whatever goes wrong, no other is touched."""
-        step, tensors = checkpoint.manifest.step, checkpoint.tensors
+    def write(self, checkpoint: Checkpoint, last_good: int | None = None) -> None:
+        """Write a checkpoint. No other is touched, unless the disk is full and `last_good` given.
+
+        Older ones than that are then removed, the oldest first, if that can make enough room.
+        """
+        while True:
+            try:
+                return self._write(checkpoint)
+            except OSError as error:
+                is_full = self._folder.local and error.errno in (errno.ENOSPC, errno.EDQUOT)
+                if not (is_full and self._make_room(checkpoint.size, last_good)):
+                    raise
+
+    def _write(self, checkpoint: Checkpoint) -> None:
+        step, size = checkpoint.manifest.step, checkpoint.size
         folder = self._at(step)
-        self._remove(step)
-        size = sum(tensor.nbytes for file in tensors.values() for tensor in file.values())
+        self.remove(step)
         if (free := folder.free_bytes()) < size + _SPARE_BYTES:
             raise OSError(errno.ENOSPC, f"it needs {size / 1e9:.2f} GB; {free / 1e9:.2f} are free")
 
         def write_file(name: str) -> str:
             with folder.creating(name, self.uploaded) as path:
-                path.touch()
-                usual_mode = path.stat().st_mode
-                try:
-                    save_file(dict(tensors[name]), path)
-                except SafetensorError as error:
-                    raise OSError(str(error)) from error
-                path.chmod(usual_mode)  # safetensors leaves a file that only its owner can read
+                if name == RECORD_FILE:
+                    _write_record(checkpoint.record, path)
+                else:
+                    _write_tensors(checkpoint.tensors[name], path)
                 return _sha256(path)
 
+        names = [*checkpoint.tensors, RECORD_FILE]
         try:
-            with ThreadPoolExecutor(len(tensors)) as pool:
-                files = dict(zip(tensors, pool.map(write_file, tensors), strict=True))
+            with ThreadPoolExecutor(len(names)) as pool:
+                files = dict(zip(names, pool.map(write_file, names), strict=True))
         except Exception:
             with suppress(Exception):  # `prune` gets what is left
-                self._remove(step)
+                self.remove(step)
             raise
         folder.write(MANIFEST_FILE, replace(checkpoint.manifest, files=files).encode())
+
+    def _make_room(self, size: int, last_good: int | None) -> bool:
+        """Remove what unfinished saves left, or else one old checkpoint. Say if anything went."""
+        finished = self.steps()
+        if any(self.remove(step) for step in self._begun_steps() if step not in finished):
+            return True
+        try:
+            older = [step for step in finished if step < (last_good or 0)]
+            spare = [step for step in older if not self.manifest(step).permanent]
+            free = self._folder.free_bytes() + len(spare) * size
+            if not (last_good and spare) or free < size + _SPARE_BYTES:
+                return False
+            self.read(last_good)  # it may be the only one left, so it has to be sound
+        except CheckpointError:
+            return False
+        log.warning("the disk is full, so the checkpoint of step %d is removed", spare[0])
+        return self.remove(spare[0])
 
     def read(self, step: int, files: tuple[str, ...] = TENSOR_FILES) -> Checkpoint:
         """Verify a checkpoint, and map it from disk rather than copy it into memory."""
         folder, manifest = self._at(step), self.manifest(step)
 
-        def read_file(name: str) -> dict[str, Tensor]:
+        def read_file(name: str) -> dict[str, Any]:
             try:
                 with folder.fetched(name) as path:
-                    if _sha256(path) != manifest.files[name]:
+                    if _sha256(path) != manifest.files.get(name):
                         raise Damaged(f"{name} does not match its checksum")
-                    return load_file(path)
+                    return _read_record(path) if name == RECORD_FILE else load_file(path)
             except FileNotFoundError:
                 raise Damaged(f"{name} is missing") from None
 
         with ThreadPoolExecutor(len(files)) as pool:
-            return Checkpoint(manifest, dict(zip(files, pool.map(read_file, files), strict=True)))
+            tensors = dict(zip(files, pool.map(read_file, files), strict=True))
+        try:
+            return Checkpoint(manifest, tensors, read_file(RECORD_FILE))
+        except Damaged:  # the run's own files stand in for their copies
+            return Checkpoint(manifest, tensors)
 
     def newest(self, files: tuple[str, ...] = TENSOR_FILES) -> Checkpoint | None:
         """Return the newest sound checkpoint, or None if no save was ever completed."""
@@ -150,22 +213,31 @@ class CheckpointStore:
         """
         for step in reversed([step for step in self._begun_steps() if step <= newest]):
             if MANIFEST_FILE not in self._at(step).names():
-                self._remove(step)  # a save that was cut short
+                self.remove(step)  # a save that was cut short
                 continue
             with suppress(CheckpointError):  # a damaged one is left for its owner to look at
                 is_permanent = self.manifest(step).permanent
                 if replay_step and step < replay_step:
                     is_permanent, replay_step = True, None
                 if (keep := keep - 1) < 0 and not is_permanent:
-                    self._remove(step)
+                    self.remove(step)
 
-    def _remove(self, step: int) -> None:
-        """Remove only the files that a save makes, the manifest first."""
+    def clear(self, but: int | None = None) -> None:
+        for step in self._begun_steps():
+            if step != but:
+                self.remove(step)
+
+    def abort_uploads(self) -> None:
+        self._folder.abort_uploads()
+
+    def remove(self, step: int) -> bool:
+        """Remove only the files that a save makes, the manifest first. Say if there were any."""
         folder = self._at(step)
         present = folder.names()
-        own = [name + end for name in (MANIFEST_FILE, *TENSOR_FILES) for end in ("", DRAFT_SUFFIX)]
-        drafts = [name for name in present if re.fullmatch(r"\.tmp\w{6}", name)]  # safetensors'
-        for name in (*own, *drafts):
-            if name in present:
-                folder.remove(name)
+        files = MANIFEST_FILE, *TENSOR_FILES, RECORD_FILE
+        own = [name + end for name in files for end in ("", DRAFT_SUFFIX) if name + end in present]
+        own += [name for name in present if re.fullmatch(r"\.tmp\w{6}", name)]  # safetensors'
+        for name in own:
+            folder.remove(name)
         folder.remove_if_empty()
+        return bool(own)

@@ -1,14 +1,16 @@
 """These functions wait out a server that is slow, busy or down."""
 
 import logging
+import re
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tenacity
 
-from .errors import Outage
+from .errors import DataError, Outage
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -24,43 +26,65 @@ _BROKEN_CONNECTION = {
     "TimeoutError",
     "TransportError",
 }
+_LONGEST_PAUSE_SECONDS = 600
 _BACK_OFF = tenacity.wait_random_exponential(multiplier=0.5, max=20)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
-        error = error.__cause__
+        error = error.__cause__ or error.__context__  # `datasets` raises `from None`
+
+
+def _response(error: BaseException) -> Any:
+    response = getattr(error, "response", None)
+    return error if response is None else response
 
 
 def _status(error: BaseException) -> int | None:
-    response = getattr(error, "response", None)
-    if isinstance(response, dict):  # botocore
+    if isinstance(response := _response(error), dict):  # botocore
         return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-    return getattr(response, "status_code", None) or getattr(error, "status", None)
+    # httpx, aiohttp and gcsfs
+    values = (str(getattr(response, name, "")) for name in ("status_code", "status", "code"))
+    return next((int(value) for value in values if re.fullmatch(r"[45]\d\d", value)), None)
 
 
 def is_transient(error: BaseException) -> bool:
     # Causes count: fsspec and the Hub client both report a refused connection as a missing file.
     for cause in _causes(error):
-        if isinstance(status := _status(cause), int):
-            return status in (408, 429) or status >= 500
+        if status := _status(cause):
+            # A server that redirects has accepted us. The Hub's CDN refuses during its own faults.
+            is_from_cdn = status in (401, 403) and getattr(_response(cause), "history", None)
+            return status in (408, 429) or status >= 500 or bool(is_from_cdn)
         if _BROKEN_CONNECTION & {base.__name__ for base in type(cause).__mro__}:
             return True
     return False
 
 
-def _pause(attempt: tenacity.RetryCallState) -> float:
+def _asked_pause(attempt: tenacity.RetryCallState) -> int:
+    """Return the seconds that the server has asked us to wait, if it has."""
     assert attempt.outcome
     for cause in _causes(attempt.outcome.exception()):
-        headers = getattr(getattr(cause, "response", cause), "headers", None) or {}
-        if (seconds := headers.get("Retry-After", "")).isdecimal():
-            return int(seconds) + _BACK_OFF(attempt)
-    return _BACK_OFF(attempt)
+        headers = getattr(_response(cause), "headers", None) or {}
+        asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+        # The Hub sends this one with every answer. `t` is the time until its window ends.
+        if _status(cause) == 429:
+            asked = asked or re.search(r"\bt\s*=\s*(\d+)", headers.get("RateLimit", ""))
+        if asked:
+            return min(int(asked[1]), _LONGEST_PAUSE_SECONDS)
+    return 0
 
 
-def retry(action: Callable[[], T], what: str, minutes: float) -> T:
+def retry(
+    action: Callable[[], T], what: str, minutes: float, give_up: threading.Event | None = None
+) -> T:
     """Retry through time-outs, 429s, 5xxs and broken connections, then raise `Outage`."""
+    give_up = give_up or threading.Event()
+
+    def is_over(attempt: tenacity.RetryCallState) -> bool:
+        # A rate limit is no outage, and its window may be longer than we would wait for one.
+        limit = 60 * minutes + (_LONGEST_PAUSE_SECONDS if _asked_pause(attempt) else 0)
+        return give_up.is_set() or (attempt.seconds_since_start or 0) >= limit
 
     def report(attempt: tenacity.RetryCallState) -> None:
         assert attempt.outcome
@@ -69,13 +93,21 @@ def retry(action: Callable[[], T], what: str, minutes: float) -> T:
     try:
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception(is_transient),
-            wait=_pause,
-            stop=tenacity.stop_after_delay(60 * minutes),
+            wait=lambda attempt: _asked_pause(attempt) + _BACK_OFF(attempt),
+            stop=is_over,
+            sleep=tenacity.sleep_using_event(give_up),
             before_sleep=report,
         )(action)
     except tenacity.RetryError as error:
         last = _brief(error.last_attempt.exception())
         raise Outage(f"{what} stayed out of reach for {minutes:g} minutes ({last})") from None
+    except Exception as error:
+        if 402 not in map(_status, _causes(error)):
+            raise
+        raise DataError(
+            f"{what}: the server asks for payment (HTTP 402), as the Hub does once an account or "
+            "an address has used up its downloads. Set HF_TOKEN to an account that has some left"
+        ) from None
 
 
 @contextmanager

@@ -32,6 +32,7 @@ class Prefetcher(Generic[T]):
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            process_group=0,  # or Ctrl-C would end it before it can ignore that
         )
         self._pipe = ThreadPoolExecutor(1, "slotstack-prefetch")
         self._pipe.submit(_send, pickle.dumps(produce), self._process.stdin)
@@ -66,7 +67,7 @@ def _send(content: bytes, pipe: Any) -> None:
 
 
 def _serve() -> None:
-    # torchrun signals the whole process group, and it is for the trainer to say when to stop.
+    # Slurm signals every process of a job, and it is for the trainer to say when to stop.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     pipe = os.fdopen(os.dup(1), "wb")

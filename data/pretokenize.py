@@ -27,8 +27,9 @@ def write_shards(corpus: Corpus, url: str) -> int:
         tokenizer_fingerprint=corpus.tokenizer.fingerprint,
     )
     fs, folder = fsspec.url_to_fs(url)
-    present = {path.rpartition("/")[2] for path in fs.glob(f"{folder}/[!.]*")}
-    index_path = f"{folder}/{shards.INDEX_FILE}"
+    listed = fs.ls(folder, detail=False) if fs.exists(folder) else []
+    present = {name for path in listed if (name := path.rstrip("/").rpartition("/")[2])[0] != "."}
+    index_path, draft = f"{folder}/{shards.INDEX_FILE}", f"{folder}/.draft"
     if not present:
         fs.makedirs(folder, exist_ok=True)
         fs.pipe_file(index_path, index.model_dump_json(indent=1).encode())
@@ -51,7 +52,11 @@ def write_shards(corpus: Corpus, url: str) -> int:
 
     with bar, cancelling_pool(_CHUNKS_AT_ONCE // 2) as pool:
         for name, file in todo:
-            with fs.open(f"{folder}/.draft", "wb") as draft:
-                shards.write(draft, tokenized(file))
-            fs.mv(f"{folder}/.draft", f"{folder}/{name}")
+            with fs.open(draft, "wb") as out:
+                shards.write(out, tokenized(file))
+            if fs.async_impl:  # an object store's `mv` takes brackets in a name for a pattern
+                fs.cp_file(draft, f"{folder}/{name}")
+                fs.rm_file(draft)
+            else:
+                fs.mv(draft, f"{folder}/{name}")
     return len(todo)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+_MOST, _MOST_LAYERS = 2**20, 1024  # far past any model that fits, and quick to count
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -21,8 +23,9 @@ class ModelConfig:
 
     def _require_positive(self, *names: str) -> None:
         for name in names:
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise ValueError(f"{name} must be at least 1, not {value}")
+            most = _MOST_LAYERS if name == "layers" else _MOST
+            if (value := getattr(self, name)) is not None and not 1 <= value <= most:
+                raise ValueError(f"{name} must be at least 1 and at most {most:,}, not {value}")
 
     @property
     def heads(self) -> int:

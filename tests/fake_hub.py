@@ -30,6 +30,8 @@ class FakeHub:
         self.requests = []
         self.faults = []
         self.failure_rate = 0
+        self.planned = {}  # a fault, by the number of the request that gets it
+        self.cdn_faults = None  # if a list, files are redirected to a CDN that first gives these
         self.outage = None  # (content requests until it begins, seconds)
         self._down_until = 0
         self._random = random.Random(0)
@@ -46,6 +48,8 @@ class FakeHub:
         return sum(end - start for _, start, end in self.served)
 
     def draw_fault(self):
+        if fault := self.planned.get(len(self.requests)):
+            return fault
         if self.outage and len(self.served) >= self.outage[0]:
             self._down_until, self.outage = time.monotonic() + self.outage[1], None
         if time.monotonic() < self._down_until:
@@ -103,6 +107,10 @@ class _Handler(BaseHTTPRequestHandler):
             below = re.compile(re.escape(path and path + "/") + (".+" if deep else "[^/]+"))
             return self.reply(200, [entries[each] for each in entries if below.fullmatch(each)])
         if verb == "resolve" and path in files:
+            if hub.cdn_faults is not None and self.command == "GET" and not url.query:
+                return self.reply(302, Location=f"{hub.url}{url.path}?Signature=verysecret")
+            if url.query and hub.cdn_faults:
+                return self.reply(hub.cdn_faults.pop(0))
             return self.send_file(path, *files[path], commit)
         return self.reply(404, {"error": "no"}, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
 

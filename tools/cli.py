@@ -9,7 +9,15 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from ..trainer.errors import EXPLAINED, JobError, Reported, exit_code, storage_errors
+from ..trainer.errors import (
+    EXPLAINED,
+    JobError,
+    Reported,
+    exit_code,
+    printable,
+    storage_errors,
+    without_escapes,
+)
 from .analysis import ANALYSES
 
 app = typer.Typer(
@@ -42,7 +50,7 @@ def _show(result: Any, text: str, as_json: bool) -> None:
     if as_json:
         _print_json(result)
     else:
-        typer.echo(text)
+        typer.echo(without_escapes(text))
 
 
 @app.command()
@@ -259,7 +267,7 @@ def generate(
     sampling = {"temperature": temperature, "top_k": top_k, "seed": seed}
     text = Trained.open(run, step).continuation(prompt, tokens, **sampling)
     # A model can repeat the terminal escape codes in its training text.
-    typer.echo(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text))
+    typer.echo(without_escapes(text))
 
 
 @app.command()
@@ -336,5 +344,5 @@ def main() -> None:
     except Reported as error:
         sys.exit(error.code)
     except EXPLAINED as error:
-        typer.echo(f"error: {error}", err=True)
+        typer.echo(printable(f"error: {error}"), err=True)
         sys.exit(exit_code(error))

@@ -38,6 +38,8 @@ class BackgroundWriter:
             last.result(seconds)
         return last.done()
 
-    def close(self, seconds: float) -> None:
-        """Wait so long, and then drop the tasks that have not begun."""
-        self._pool.shutdown(wait=self.wait(seconds), cancel_futures=True)
+    def close(self, seconds: float) -> bool:
+        """Wait so long, drop the tasks that have not begun, and say whether all were over."""
+        is_over = self.wait(seconds)
+        self._pool.shutdown(wait=is_over, cancel_futures=True)
+        return is_over

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from ..data.cache import cache_folder
+from ..data.errors import CacheError
 from .errors import EXPLAINED, exit_code
 
 
@@ -19,7 +20,8 @@ def keep_compiled_code() -> None:
     Call it before the compiler is imported.
     """
     if "TORCHINDUCTOR_CACHE_DIR" not in os.environ:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder("compiled"))
+        with suppress(CacheError):
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder("compiled"))
 
 
 def main() -> None:
@@ -64,7 +66,7 @@ def as_rank(work: Callable[[], None]) -> NoReturn:
     except KeyboardInterrupt:
         code = 130
     except Exception:
-        traceback.print_exc()
+        say(traceback.format_exc().rstrip(), is_error=True)
         code = 1
     # All that is ours is closed. Python's own exit would wait for any download, upload or
     # collective that a dead peer has left hanging.

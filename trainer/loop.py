@@ -11,31 +11,39 @@ from .distributed.engine import Gradient
 from .distributed.ranks import Ranks
 from .errors import Diverged, storage_errors
 from .monitoring.diagnostics import Diagnostics
-from .monitoring.metrics import Row
+from .monitoring.metrics import Row, read_rows
 from .monitoring.spikes import measure_spike
+from .monitoring.wandb_mirror import WandbMirror
 from .run.context import Run
 from .run.folder import RunFolder
 from .run.start import is_finished
+from .run.status import current_status
 from .validation import Validator
 
 log = logging.getLogger(__name__)
 
 _MOST_SKIPS_IN_A_ROW = 5
+_WANDB_SECONDS = 300  # for a finished run to send what wandb lacks
 
 
 def train(job: Job, ranks: Ranks | None = None, launched: float | None = None) -> None:
     """Start or resume a job, unless it is finished. Without `ranks`, it connects its own."""
     with nullcontext(ranks) if ranks else Ranks(job.run.hang_minutes) as ranks:
-        if not ranks.run_on_rank0(lambda: _report_if_finished(job)):
+        if not ranks.run_on_rank0(lambda: _report_if_finished(job), may_be_slow=True):
             with Run(job, ranks, launched) as run:
                 Trainer(run).train()
 
 
 def _report_if_finished(job: Job) -> bool:
     with storage_errors(job.run.dir):
-        if finished := is_finished(job, RunFolder(job.run.dir)):
-            log.info("%s is finished; there is nothing to do", job.run.dir)
-        return finished
+        if not is_finished(job, folder := RunFolder(job.run.dir)):
+            return False
+        log.info("%s is finished; there is nothing to train", job.run.dir)
+        if run_id := folder.notes().get("wandb_id"):  # it may have been offline, or cut short
+            warning, wandb = current_status(folder).warning, WandbMirror(job, folder)
+            wandb.start(run_id, read_rows(folder), only_online=True)
+            wandb.close(_WANDB_SECONDS, has_failed=False, warning=warning)
+        return True
 
 
 class Trainer:
@@ -47,6 +55,7 @@ class Trainer:
 
     def train(self) -> None:
         run, job = self._run, self._run.job
+        run.save()  # if the checkpoint is one that the last launch could not upload
         if job.validates_at(run.step) and run.ranks.run_on_rank0(run.recorder.lacks_validation):
             self._validate()  # the last launch was stopped in the middle of it
         while run.step < job.train.steps:
@@ -69,10 +78,10 @@ class Trainer:
         run, step, engine = self._run, self._run.step, self._run.engine
         gradient, lr = engine.backward(batch), run.job.lr_schedule.lr(step)
         row: Row = {"loss": gradient.loss, "lr": lr, "grad_norm": gradient.norm}
-        if run.spikes.is_spike(step, gradient):
+        if spike := run.spikes.observe(step, gradient):
             row["spike"] = True
             dump = measure_spike(engine, batch, gradient) if step in run.spikes.kept else None
-            run.recorder.record_spike(run.batch, gradient, dump)
+            run.recorder.record_spike(run.batch, spike, dump)
         if run.job.dumps_at(step):
             self._diagnostics.before_update()
         engine.update(gradient, lr)

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 
 from ..model import LanguageModel
+from ..model.catalog import build_on_meta
 from ..model.fast import FAST_PATHS
 from ..model.fast.jit import eager, recomputing
 from ..model.scoring import chunk_tokens
 from .config.job import Job
+from .distributed.hardware import usable_memory
+from .errors import JobError
 from .step import StepLoss, plain_loss
 
 # Past this many tokens, a micro-batch is no faster for being larger.
@@ -67,6 +70,16 @@ def needed_bytes(step: StepLoss, context: int) -> int:
     """Estimate from above the memory that training takes."""
     each = sequence_bytes(step.model, step.dtype, context, step.recompute)
     return fixed_bytes(step.model, step.dtype, step.is_compiled) + step.split.micro_batch * each
+
+
+def require_room(job: Job, vocab_size: int, device: torch.device) -> None:
+    """Refuse a model whose weights and gradients alone would not fit."""
+    count, memory = build_on_meta(job.model, vocab_size).parameter_count(), usable_memory(device)
+    if (needed := 2 * torch.float32.itemsize * count) > memory:
+        raise JobError(
+            f"the model has {count:,} parameters, which need over {needed / 1e9:,.0f} GB, and a "
+            f"rank has {memory / 1e9:.0f} GB; lower model.width or model.layers"
+        )
 
 
 def fixed_bytes(model: LanguageModel, dtype: torch.dtype, is_compiled: bool) -> int:

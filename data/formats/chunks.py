@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from ..cache import cached
-from ..errors import DataError, Outage
+from ..errors import CacheError, DataError, Outage
 from ..settings import DataSettings
 from ..sources.files import SourceFile
 from ..tokenizer import Tokenizer, Tokens
@@ -45,7 +45,7 @@ class Chunk:
 def _blaming(file: SourceFile) -> Iterator[None]:
     try:
         yield
-    except Outage:
+    except (CacheError, Outage):
         raise
     except Exception as error:  # each decoder and file system has errors of its own
         raise DataError(f"{file.path}: {error}") from error
@@ -70,10 +70,12 @@ def text_format(records: ReadRecords) -> Format:
     """Make a format of a function that reads decoded text from front to back."""
 
     def parts(file: SourceFile, settings: DataSettings, tokenizer: Tokenizer) -> Parts:
-        texts = read_texts(file, settings, records)
+        texts = partial(read_texts, file, settings, records)
         if file.size > _IN_MEMORY_BYTES:
             return _tokenized(_indexed(texts, file, settings), tokenizer)
-        return _tokenized([(sum(map(len, each)), each.copy) for each in _bounded(texts)], tokenizer)
+        return _tokenized(
+            [(sum(map(len, each)), each.copy) for each in _bounded(texts())], tokenizer
+        )
 
     return Format(parts)
 
@@ -81,7 +83,7 @@ def text_format(records: ReadRecords) -> Format:
 def parquet_parts(file: SourceFile, settings: DataSettings, tokenizer: Tokenizer) -> Parts:
     """Take the row groups as chunks, unless they are too large to shuffle in memory."""
     groups = parquet.RowGroups(partial(file.open, settings.outage_minutes), settings.column)
-    parts = groups.parts() if groups.are_bounded() else _indexed(groups.all_texts(), file, settings)
+    parts = groups.parts() if groups.are_bounded() else _indexed(groups.all_texts, file, settings)
     return _tokenized(parts, tokenizer)
 
 
@@ -92,7 +94,9 @@ def _tokenized(parts: _TextParts, tokenizer: Tokenizer) -> Parts:
     return [(size, partial(encoded, texts)) for size, texts in parts]
 
 
-def _indexed(texts: Iterator[str], file: SourceFile, settings: DataSettings) -> _TextParts:
+def _indexed(
+    texts: Callable[[], Iterator[str]], file: SourceFile, settings: DataSettings
+) -> _TextParts:
     """Read the texts once into a cached parquet file, whose chunks are cut by content alone.
 
     Text has no index, and compressed text cannot be entered midway.
@@ -103,7 +107,7 @@ def _indexed(texts: Iterator[str], file: SourceFile, settings: DataSettings) -> 
             log.warning("indexing %s (%.1f GB), once on this machine", file.name, file.size / 1e9)
         schema = pa.schema({"text": pa.string()})
         with parquet.writer(path, schema, "zstd") as writer:
-            for chunk in _bounded(texts):
+            for chunk in _bounded(texts()):
                 writer.write_table(pa.table({"text": chunk}, schema))
 
     key = repr((file.path, file.stamp, settings.column, settings.text_documents))

@@ -1,11 +1,13 @@
 """`find_source` lists a source's files in order, and records what they hold."""
 
 import glob
-import hashlib
 import os
 import posixpath
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,8 @@ from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from pydantic import BaseModel
 
-from ..cache import cached
-from ..errors import DataError
+from ..cache import cached, file_digest
+from ..errors import CacheError, DataError
 from ..formats import FORMATS, shards
 from ..network import cancelling_pool, retry
 from . import hub
@@ -27,6 +29,10 @@ _LISTING_MINUTES = 2  # short, because a mistyped host looks just like an outage
 _END_BYTES = 2**16
 _NOT_DATA = re.compile(
     r"(^|/)([._][^/]*/|\.[^/]*$|(readme|licen[cs]e|dataset_infos?)(\.\w+)?$)", re.IGNORECASE
+)
+_OF_A_RUN = re.compile(
+    r"(.*)/(metrics\.jsonl|(source|status|tokenizer|validation)\.json|job\.yaml"
+    r"|(checkpoints|diagnostics|spikes)/step_\d+.*|wandb(/.*)?)"
 )
 
 
@@ -84,7 +90,7 @@ def find_source(name: str, known: SourceRecord | None = None) -> Source:
             return _on_hub(name, hub_name, known if known and known.name == name else None)
         url = str(STDLIB_FOLDER / "*.py") if name == STDLIB else name
         fs, pattern = fsspec.url_to_fs(url)
-        files = _matching(fs, pattern, name)
+        files = _matching(fs, pattern, name, known)
         if index := shards.find_index(files):
             record = SourceRecord.model_validate(index.source | {"name": name})
             return Source([file for file in files if file.suffix == shards.SUFFIX], record, index)
@@ -120,16 +126,30 @@ def _on_hub(name: str, hub_name: hub.HubName, known: SourceRecord | None) -> Sou
     return Source(files, SourceRecord(name=name, commit=commit, files=records))
 
 
-def _matching(fs: AbstractFileSystem, pattern: str, source: str) -> list[SourceFile]:
+def _matching(
+    fs: AbstractFileSystem, pattern: str, source: str, known: SourceRecord | None = None
+) -> list[SourceFile]:
+    trained_on = tuple(f"/{file.name}" for file in known.files) if known else ()
+
+    @cache
+    def is_run(folder: str) -> bool:
+        return fs.exists(f"{folder}/status.json") and fs.exists(f"{folder}/source.json")
+
+    def is_wanted(path: str) -> bool:
+        """Leave out a run's own files, which may lie within the source, unless trained on."""
+        match = _OF_A_RUN.fullmatch(path)
+        return not (match and is_run(match[1])) or path.endswith(trained_on)
+
     def list_files() -> list[dict[str, Any]]:
         # A name that exists is taken as it is, even with brackets in it.
         if glob.has_magic(pattern) and not fs.exists(pattern):
             fixed = len(re.split(r"[*?[]", pattern)[0].rpartition("/")[0])
             globbed = fs.glob(pattern, detail=True).items()
             matches = [info for path, info in globbed if "/." not in path[fixed:]]  # as a shell
+            matches = [info for info in matches if is_wanted(info["name"])]
         else:
             matches = [fs.info(pattern)]
-        found = [info for match in matches for info in _files_at(fs, match)]
+        found = [info for match in matches for info in _files_at(fs, match, is_wanted)]
         return list({info["name"]: info for info in found}.values())
 
     try:
@@ -156,7 +176,9 @@ def _matching(fs: AbstractFileSystem, pattern: str, source: str) -> list[SourceF
     return sorted(files, key=lambda file: _sort_key(file.name))
 
 
-def _files_at(fs: AbstractFileSystem, info: dict[str, Any]) -> list[dict[str, Any]]:
+def _files_at(
+    fs: AbstractFileSystem, info: dict[str, Any], is_wanted: Callable[[str], bool]
+) -> list[dict[str, Any]]:
     if info["type"] != "directory":
         # A listing gives a link's own size, and the Hub's download cache is all links.
         return [fs.info(info["name"]) if info.get("islink") else info]
@@ -165,7 +187,8 @@ def _files_at(fs: AbstractFileSystem, info: dict[str, Any]) -> list[dict[str, An
         for path, entry in fs.find(info["name"], detail=True).items()
         if (_is_data(path) or entry.get("islink"))
         and not _NOT_DATA.search(posixpath.relpath(path, info["name"]))
-        for file in _files_at(fs, fs.info(path) if entry.get("islink") else entry)
+        and is_wanted(path)
+        for file in _files_at(fs, fs.info(path) if entry.get("islink") else entry, is_wanted)
         if _is_data(file["name"])
     ]
 
@@ -188,19 +211,21 @@ def _check_formats(files: list[SourceFile]) -> None:
             raise DataError(f"the server does not give the size of {file.name}; download it")
 
 
-def _record(file: SourceFile) -> FileRecord:
-    def digest_of_whole() -> str:
-        with open(file.path, "rb") as content:
-            return hashlib.file_digest(content, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
+def _whole_digest(file: SourceFile) -> str:
+    def write(note: Path) -> None:
+        note.write_text(file_digest(file.path))
 
+    if file.size >= 2**26:
+        with suppress(CacheError):
+            return cached("digests", file.stamp, write).read_text()
+    return file_digest(file.path)
+
+
+def _record(file: SourceFile) -> FileRecord:
     ends = file.read(0, _END_BYTES, _LISTING_MINUTES)
     ends += file.read(max(_END_BYTES, file.size - _END_BYTES), file.size, _LISTING_MINUTES)
     whole = None
     if isinstance(file.fs, LocalFileSystem):
-        if file.size < 2**26:
-            whole = digest_of_whole()
-        else:
-            note = cached("digests", file.stamp, lambda to: Path.write_text(to, digest_of_whole()))
-            whole = note.read_text()
+        whole = _whole_digest(file)
     digest = xxhash.xxh3_64_hexdigest(ends)
     return FileRecord(name=file.name, size=file.size, digest=digest, whole_digest=whole)

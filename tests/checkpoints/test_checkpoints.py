@@ -142,7 +142,7 @@ def test_a_full_disk_costs_no_checkpoint_and_training_goes_on(run, unbroken, not
 def test_a_save_that_fails_once_is_made_up_for(run, unbroken, monkeypatch):
     write, failed = store.CheckpointStore.write, []
 
-    def full_once(self, saved):
+    def full_once(self, saved, last_good):
         if not failed:
             failed.append(saved.manifest.step)
             raise OSError(errno.ENOSPC, "No space left on device")

@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import time
 from collections import Counter
 
 import pyarrow as pa
@@ -21,11 +20,14 @@ from helpers import (
     train,
 )
 
+from slotstack.checkpoints.folder import Folder
 from slotstack.data.errors import DataError, Outage
 from slotstack.data.network import retry
 from slotstack.data.settings import DataSettings
 from slotstack.data.sources.listing import find_source
 from slotstack.data.tokenizer import load_tokenizer
+from slotstack.trainer.errors import printable
+from slotstack.trainer.run.status import Status, write_status
 
 SOURCE = "lab/web:sample-10BT"
 OUTAGE_SECONDS = float(os.environ.get("SLOTSTACK_TEST_OUTAGE_SECONDS", 3))
@@ -89,7 +91,7 @@ def test_failures_and_an_outage_change_no_batch(hub, local_copy):
 
 def test_retry_after_is_obeyed_and_a_refusal_is_not_retried(monkeypatch):
     pauses = []
-    monkeypatch.setattr(time, "sleep", pauses.append)
+    monkeypatch.setattr("tenacity.sleep_using_event", lambda _: pauses.append)
 
     def fail(status, **headers):
         error = OSError("https://host/file?signature=secret")
@@ -188,3 +190,56 @@ def test_a_wrong_name_is_explained(hub, source, message):
 def test_a_wrong_tokenizer_is_explained(hub):
     with pytest.raises(DataError, match="gtp2: it is neither"):
         load_tokenizer(DataSettings("-", tokenizer="lab/gtp2"))
+
+
+@pytest.fixture
+def no_pauses(monkeypatch):
+    monkeypatch.setattr("tenacity.sleep_using_event", lambda _: lambda seconds: None)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # the Hub's client retries too
+
+
+def test_a_refusal_from_the_cdn_is_waited_out(hub, local_copy, no_pauses):
+    hub.publish("lab/web", REPO)
+    find_source(SOURCE)
+    hub.cdn_faults = [403, 401, 403]
+    assert batch_hashes(SOURCE) == batch_hashes(local_copy) and hub.cdn_faults == []
+
+
+@pytest.mark.parametrize(("status", "message"), [(402, "HF_TOKEN"), (404, "parquet")])
+def test_a_failed_read_is_explained_without_its_signed_url(hub, tmp_path, status, message):
+    hub.publish("lab/web", REPO)
+    find_source(SOURCE)
+    hub.cdn_faults = [status] * 100
+    with pytest.raises(DataError, match=message) as raised:
+        batch_hashes(SOURCE)
+    write_status(Folder(str(tmp_path)), Status("failed", 0, 1, str(raised.value)))
+    assert "verysecret" not in printable(str(raised.value)) + (tmp_path / "status.json").read_text()
+
+
+@pytest.mark.parametrize("form", ["lab/{}:sample-10BT", "hf://datasets/lab/{}/sample/*/*.parquet"])
+def test_a_fault_at_any_request_of_the_first_listing_changes_nothing(hub, no_pauses, form):
+    def listed(repo, planned):
+        hub.requests.clear()
+        hub.publish(f"lab/{repo}", REPO)
+        hub.planned = planned
+        return find_source(form.format(repo)).record.files
+
+    name = f"r{len(form)}"
+    expected = listed(name, {})
+    for number in range(1, len(hub.requests) + 1):
+        faults = dict.fromkeys(range(number, number + 8), "503")  # more than the client retries
+        assert listed(f"{name}-{number}", faults) == expected
+
+
+def test_a_rate_limit_is_waited_out_for_longer_than_an_outage(monkeypatch):
+    pauses = []
+    monkeypatch.setattr("tenacity.sleep_using_event", lambda _: pauses.append)
+
+    def limited_twice():
+        error = OSError()
+        error.status, error.headers = 429, {"RateLimit": '"resolvers";r=0;t=280'}
+        if len(pauses) < 2:
+            raise error
+
+    retry(limited_twice, "file", minutes=0)
+    assert [int(pause) // 10 for pause in pauses] == [28, 28]

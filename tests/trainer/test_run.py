@@ -27,7 +27,7 @@ import psutil
 import torch.distributed as dist
 from slotstack.trainer.config.job_file import load_job
 from slotstack.trainer.loop import train
-from slotstack.trainer.run.status import is_locked
+from slotstack.data.locks import is_locked
 
 def held():
     return {
@@ -49,7 +49,7 @@ for target in sys.argv[1].split():
         train(job)
     except (MemoryError, KeyboardInterrupt):
         assert held() == before, (target, held())
-        assert not (Path(job.run.dir).exists() and is_locked(Path(job.run.dir))), target
+        assert not is_locked(Path(job.run.dir, ".lock")), target
     else:
         raise SystemExit(f"{target} was never called")
     setattr(owner, name, original)

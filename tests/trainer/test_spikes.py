@@ -184,9 +184,15 @@ def test_the_watch_is_robust_bounded_and_the_same_after_a_resume():
         if step % 301 == 0:
             resumed = SpikeDetector(rows, most_dumps=3)
             assert vars(resumed) == vars(watch)
-        is_spike = watch.is_spike(step, Gradient(1.0, norm))
+        is_spike = bool(watch.observe(step, Gradient(1.0, norm)))
         rows.append(
-            {"step": step, "grad_norm": norm, "spike": is_spike, "skipped": norm == math.inf}
+            {
+                "step": step,
+                "loss": 1.0,
+                "grad_norm": norm,
+                "spike": is_spike,
+                "skipped": norm == math.inf,
+            }
         )
     assert [row["step"] for row in rows if row["spike"]] == [300, 301, 302, 900, 1500]
     assert (watch.worst_step, 301 in watch.kept, len(watch.kept)) == (900, True, 3)

@@ -55,7 +55,7 @@ def test_an_upload_that_makes_progress_is_given_more_time(corpus, s3, monkeypatc
     write, wait, timers = CheckpointStore.write, Saver.wait, []
     has_waited = threading.Event()
 
-    def once_waited_for(store, checkpoint):
+    def once_waited_for(store, checkpoint, last_good):
         has_waited.wait()
         timers.clear()
         write(store, checkpoint)

@@ -9,12 +9,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import get_token
+
 from ...data.order.corpus import Corpus
 from ...data.order.held_out import corpus_statistics, hold_out
 from ...data.tokenizer import load_tokenizer
 from ...model.catalog import build_on_meta
 from ...trainer.config.job import Job
-from ...trainer.errors import EXPLAINED, JobError, storage_errors
+from ...trainer.errors import EXPLAINED, JobError, printable, storage_errors
 from ...trainer.monitoring.wandb_mirror import chosen_mode
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.start import Start, budget_shortfall, find_start
@@ -44,7 +46,7 @@ class Checklist:
         try:
             ok, detail = True, check()
         except EXPLAINED as error:
-            ok, detail = False, str(error)
+            ok, detail = False, printable(str(error))
         self.checks[name] = {"ok": ok, "detail": detail}
         self.show(f"{'ok' if ok else 'FAILED':<8}{name:<12}{detail}")
         return ok
@@ -123,6 +125,8 @@ class Checklist:
         files, step = self._start.source.files, self._start.step
         self.facts["resumes_from_step"] = step
         text = f"{len(files):,} files, {sum(file.size for file in files) / 1e9:.3g} GB"
+        if self._start.source.record.commit and not get_token():
+            text += "; set HF_TOKEN, as the Hub allows far fewer requests without one"
         return f"{text}; unchanged since step {step}, where the run resumes" if step else text
 
     def _budget(self) -> str:

@@ -133,7 +133,7 @@ def _fair_pairs(
     for a, b in pairs:
         steps = (
             x["step"]
-            for x, y in zip(a.rows, b.rows, strict=False)
+            for x, y in _in_step([a, b], "batch_hash")
             if x["batch_hash"] != y["batch_hash"]
         )
         if step := next(steps, None):
@@ -141,6 +141,13 @@ def _fair_pairs(
     if faults:
         raise JobError("this comparison would not be fair: " + "; ".join(faults))
     return pairs
+
+
+def _in_step(records: Sequence[Record], key: str) -> list[list[dict[str, Any]]]:
+    """Return the runs' rows side by side, for the steps at which all of them have this key."""
+    by_step = [{row["step"]: row for row in r.rows if row.get(key) is not None} for r in records]
+    steps = sorted(set.intersection(*map(set, by_step)))
+    return [[rows[step] for rows in by_step] for step in steps]
 
 
 def are_matched(parameter_counts: Sequence[int], tolerance: float) -> bool:
@@ -196,8 +203,7 @@ def _side(records: Sequence[Record], label: str) -> dict[str, Any]:
                 "seconds": mean("elapsed_s", rows),
                 "val_loss": mean("val_loss", rows),
             }
-            for rows in zip(*(record.rows for record in records), strict=True)
-            if all(row.get("val_loss") is not None for row in rows)
+            for rows in _in_step(records, "val_loss")
         ],
     }
 

@@ -11,7 +11,7 @@ from ...trainer.config.changes import differences, stored_job
 from ...trainer.config.job import Job
 from ...trainer.config.job_file import job_from, parse_overrides
 from ...trainer.errors import JobError, storage_errors
-from ...trainer.monitoring.metrics import MetricsLog, read_rows
+from ...trainer.monitoring.metrics import METRICS_FILE, MetricsLog
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.status import Status, write_status
 
@@ -47,9 +47,8 @@ def branch(
             checkpoint = parent.checkpoints.chosen(last_stable)
             old = stored_job(checkpoint.manifest)
         manifest = checkpoint.manifest
-        tokenizer, record = parent.tokenizer(manifest), parent.source_record()
-        rows = [row for row in read_rows(parent) if row["step"] <= manifest.step]
-        notes = parent.notes()
+        tokenizer, record = parent.tokenizer(checkpoint), parent.source_record(checkpoint)
+        rows, notes = parent.rows(checkpoint), parent.notes(checkpoint)
 
     if skip:
         asked["train.skip_steps"] = sorted({*old.train.skip_steps, *skip})
@@ -79,9 +78,9 @@ def branch(
         # First, so that a branch that was cut short is refused and not trained from step 0.
         at = manifest.step
         write_status(child, Status("stopped", at, job.train.steps, "branched", last_checkpoint=at))
-        child.describe(job, record, tokenizer, notes)
-        MetricsLog(child, rows)
-        child.checkpoints.write(Checkpoint(manifest, checkpoint.tensors))
+        files = child.describe(job, record, tokenizer, notes)
+        files[METRICS_FILE] = MetricsLog(child, rows).content()
+        child.checkpoints.write(Checkpoint(manifest, checkpoint.tensors, files))
     return [
         f"branched {run} at step {manifest.step}: {', '.join(changes.values())}",
         *(["the data starts from the beginning of its new order"] if starts_over else []),

@@ -13,7 +13,7 @@ def export_run(run: str, out: str, step: int | None = None) -> int:
     with storage_errors(run):
         folder = RunFolder(run)
         checkpoint = folder.checkpoints.chosen(step, files=(WEIGHTS_FILE,))
-        tokenizer = folder.tokenizer(checkpoint.manifest)
+        tokenizer = folder.tokenizer(checkpoint)
     tokens = {
         "tokenizer": TOKENIZER_FILE if tokenizer.definition else tokenizer.fingerprint,
         "end_of_text": tokenizer.end_of_text,

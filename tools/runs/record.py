@@ -1,13 +1,12 @@
 """A record is what a run has written about itself, read without touching a checkpoint."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
 from ...trainer.config.job import Job
-from ...trainer.config.job_file import load_job
-from ...trainer.errors import storage_errors
-from ...trainer.monitoring.dumps import VALIDATION_FILE
+from ...trainer.config.job_file import JOB_FILE, load_job
+from ...trainer.errors import JobError, storage_errors
+from ...trainer.monitoring.dumps import VALIDATION_FILE, read_dump
 from ...trainer.monitoring.metrics import Row, read_rows
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.status import Status, current_status
@@ -27,13 +26,18 @@ class Record:
     def of(cls, run: str) -> "Record":
         with storage_errors(run):
             folder = RunFolder(run)
+            status, notes = current_status(folder), folder.notes()
+            if "versions" not in notes:  # the last of them
+                raise JobError(
+                    f"{folder.url}/{JOB_FILE} is damaged; resuming the run writes it anew"
+                )
             return cls(
                 run.rstrip("/"),
                 folder,
-                current_status(folder),
+                status,
                 load_job(run),
-                folder.notes(),
-                json.loads(folder.read(VALIDATION_FILE) or "null"),
+                notes,
+                read_dump(folder, VALIDATION_FILE),
                 read_rows(folder),
             )
 

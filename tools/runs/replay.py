@@ -68,7 +68,7 @@ def _job_and_row(run: str, step: int, overrides: list[str]) -> tuple[Job, Row]:
     # Under the ddp engine every rank has the whole gradient to compare its sequences' with.
     job = load_job(run, overrides).changed("engine", name="ddp")
     with storage_errors(run):
-        rows = {row["step"]: row for row in read_rows(RunFolder(run))}
+        rows = {row["step"]: row for row in read_rows(RunFolder(run)) if "batch_hash" in row}
     if step not in rows:
         raise JobError(f"{run} has recorded steps up to {max(rows, default=0)}, and not {step}")
     return job.changed("run", dir=run, stop_at_step=None, time_limit_minutes=None), rows[step]

@@ -23,6 +23,7 @@ def describe(status: Status) -> str:
         "time left": is_running and timedelta(seconds=round(status.seconds_left or 0)),
         "last checkpoint": status.last_checkpoint or "none",
         "note": status.state != "done" and status.message,
+        "warning": status.warning,
     }
     return "\n".join(f"{name:<16}{value}" for name, value in facts.items() if value)
 

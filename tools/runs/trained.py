@@ -52,14 +52,14 @@ class Trained:
                 folder = RunFolder(name)
                 checkpoint = folder.checkpoints.chosen(step, files=(WEIGHTS_FILE,))
                 manifest, data = checkpoint.manifest, stored_job(checkpoint.manifest).data
-                model, kept = checkpoint.model().to(device), folder.tokenizer(manifest)
+                model, kept = checkpoint.model().to(device), folder.tokenizer(checkpoint)
                 return cls(
                     model,
                     kept,
                     data.context,
                     manifest.step,
                     data,
-                    folder.source_record(),
+                    folder.source_record(checkpoint),
                     data.probe_rate > 0,
                 )
         try:

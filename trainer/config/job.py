@@ -41,7 +41,7 @@ class RunSettings:
 @dataclass(frozen=True)
 class TrainSettings:
     steps: PositiveInt = 38_146
-    batch_tokens: PositiveInt = 262_144
+    batch_tokens: Annotated[int, Field(gt=0, le=_MOST_MIXED_TOKENS)] = 262_144
     micro_batch: PositiveInt | Literal["auto"] = "auto"  # the most sequences at a time
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     compile: bool = True
@@ -142,9 +142,9 @@ class Job(BaseModel):
     def _keep_secrets_out(cls, section: Any) -> Any:
         # A job is copied into checkpoints, logs and wandb.
         for key, value in section.items() if isinstance(section, dict) else ():
-            if re.search(r"://[^/]*:[^/]*@|https?://.*\?", str(value), re.IGNORECASE):
+            if re.search(r"://[^/]*:[^/]*@|https?://([^/]*@|.*\?)", str(value), re.IGNORECASE):
                 raise ValueError(
-                    f"{key} is a URL with a password or a query, which could be a secret; "
+                    f"{key} is a URL with a token, a password or a query, which could be a secret; "
                     "give credentials through the environment"
                 )
         return section

@@ -1,6 +1,7 @@
 """`load_job` makes a `Job` of a YAML file, its parents and `key=value` overrides."""
 
 import difflib
+import logging
 import reprlib
 import typing
 from collections.abc import Sequence
@@ -12,11 +13,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from ...checkpoints.folder import Folder
+from ...checkpoints.store import CheckpointStore
 from ...model.catalog import ARCHITECTURES, config_class
 from ..errors import JobError, storage_errors
-from ..run.status import STATUS_FILE
+from ..run.status import LOCK_FILE, STATUS_FILE
 from .job import Job
 from .yaml_io import parse_yaml, read_settings
+
+log = logging.getLogger(__name__)
 
 JOB_FILE = "job.yaml"
 # `launcher` is torchrun's entry point, and `recorded` holds a run's notes on itself.
@@ -47,13 +51,20 @@ def load_job(name: str, overrides: Sequence[str] = ()) -> Job:
 
 def _of_run(url: str) -> dict[str, Any] | None:
     """Return a run's own settings, to be resumed wherever the run now lies."""
-    if "://" not in url and not Path(url, STATUS_FILE).expanduser().is_file():
+    marks = (Path(url, name).expanduser() for name in (STATUS_FILE, LOCK_FILE))
+    if "://" not in url and not any(mark.is_file() for mark in marks):
         return None
     with storage_errors(url):
-        content = Folder(url).read(JOB_FILE)
-    if content is None:
-        raise JobError(f"{url} is not a run: it has no {JOB_FILE}")
-    return _settings(content, f"{url}/{JOB_FILE}")[0] | {"run.dir": url, "run.stop_at_step": None}
+        content, store = Folder(url).read(JOB_FILE) or b"", CheckpointStore(Folder(url))
+        # Its notes come last. Without them it was cut short, and defaults would fill the gap.
+        if b"\nrecorded:" in content:
+            flat = _settings(content, f"{url}/{JOB_FILE}")[0]
+        elif steps := store.steps():
+            log.warning("%s/%s is missing or cut short; using the checkpoint's", url, JOB_FILE)
+            flat = Job.model_validate(store.manifest(steps[-1]).job).flat()
+        else:
+            raise JobError(f"{url} is not a run: it has no whole {JOB_FILE}")
+    return flat | {"run.dir": url, "run.stop_at_step": None}
 
 
 def job_from(flat: dict[str, Any]) -> Job:

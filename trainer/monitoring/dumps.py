@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Container
+from contextlib import suppress
 from typing import Any
 
 from ...checkpoints.folder import Folder
@@ -23,10 +24,18 @@ def dumped_steps(folder: Folder) -> list[int]:
     return [int(match[1]) for match in matches if match]
 
 
-def read_dumps(run: Folder, kind: str) -> list[dict[str, Any]]:
+def read_dumps(run: Folder, kind: str, steps: Container[int] | None = None) -> list[dict[str, Any]]:
     folder = run / kind
-    contents = (folder.read(_name(step)) for step in dumped_steps(folder))
-    return [json.loads(content) for content in contents if content]  # a live run removes some
+    wanted = [step for step in dumped_steps(folder) if steps is None or step in steps]
+    return [dump for step in wanted if (dump := read_dump(folder, _name(step)))]
+
+
+def read_dump(folder: Folder, name: str) -> dict[str, Any] | None:
+    """Return a stored dump, or None if it is damaged or gone, as a live run removes some."""
+    with suppress(ValueError):
+        if isinstance(dump := json.loads(folder.read(name) or b""), dict) and "step" in dump:
+            return dump
+    return None
 
 
 class DumpWriter(BackgroundWriter):
@@ -35,10 +44,7 @@ class DumpWriter(BackgroundWriter):
         self._run = run
 
     def write(self, kind: str, dump: dict[str, Any]) -> None:
-        self.submit(lambda: (self._run / kind).write(_name(dump["step"]), _encoded(dump)))
-
-    def write_validation(self, losses: dict[str, Any]) -> None:
-        self.submit(lambda: self._run.write(VALIDATION_FILE, _encoded(losses)))
+        self.submit(lambda: (self._run / kind).write(_name(dump["step"]), encoded(dump)))
 
     def keep_only(self, kind: str, steps: Collection[int]) -> None:
         def remove_others() -> None:
@@ -50,5 +56,5 @@ class DumpWriter(BackgroundWriter):
         self.submit(remove_others)
 
 
-def _encoded(content: dict[str, Any]) -> bytes:
+def encoded(content: dict[str, Any]) -> bytes:
     return json.dumps(finite(content)).encode()

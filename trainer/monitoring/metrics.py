@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from ...checkpoints.folder import Folder
+from ..errors import TakenOver
 
 METRICS_FILE = "metrics.jsonl"
 
@@ -15,11 +16,16 @@ Row = dict[str, Any]
 
 
 def read_rows(folder: Folder) -> list[Row]:
-    """Read the metrics, leaving out any line that a crash left unfinished."""
+    return parse_rows(folder.read(METRICS_FILE) or b"")
+
+
+def parse_rows(content: bytes) -> list[Row]:
+    """Parse the metrics, leaving out any line that is unfinished or damaged."""
     rows = []
-    for line in (folder.read(METRICS_FILE) or b"").splitlines():
+    for line in content.splitlines():
         with suppress(ValueError):
-            rows.append(json.loads(line))
+            if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):
+                rows.append(row)
     return rows
 
 
@@ -33,7 +39,10 @@ def finite(value: Any) -> Any:
 
 
 class MetricsLog:
-    """A local file follows each step. A remote one is replaced whole by `publish`."""
+    """A local file follows each step. A remote one is replaced whole by `publish`.
+
+    The rows are also kept here, so a file that was removed or changed is simply written again.
+    """
 
     def __init__(self, folder: Folder, rows: list[Row]) -> None:
         """Start the file over with these rows."""
@@ -41,10 +50,13 @@ class MetricsLog:
         self._folder = folder
         self._content = bytearray(b"".join(map(_line, rows)))
         self._last_line_at = len(self._content) - (len(_line(rows[-1])) if rows else 0)
-        self._written = len(self._content)
+        self._right_until = self._file_size = len(self._content)
         self._lock = threading.Lock()
         self._upload_lock = threading.Lock()
-        folder.write(METRICS_FILE, bytes(self._content))
+        folder.write(METRICS_FILE, self.content())
+
+    def content(self) -> bytes:
+        return bytes(self._content)
 
     def append(self, row: Row) -> None:
         self.rows.append(finite(row))
@@ -52,7 +64,7 @@ class MetricsLog:
         self._set_last_line()
 
     def amend(self, values: Row) -> None:
-        """Add to the last row. Its line only grows, so it is overwritten and never absent."""
+        """Add to the last row. Its line is overwritten, and so is never absent."""
         self.rows[-1] |= finite(values)
         self._set_last_line()
 
@@ -65,22 +77,27 @@ class MetricsLog:
                 os.fsync(file.fileno())
         else:
             with self._upload_lock:  # or an older copy could land last
-                self._folder.write(METRICS_FILE, bytes(self._content))
+                self._folder.write(METRICS_FILE, self.content())
 
     def _set_last_line(self) -> None:
         with self._lock:
             self._content[self._last_line_at :] = _line(self.rows[-1])
-            self._written = min(self._written, self._last_line_at)
+            self._right_until = min(self._right_until, self._last_line_at)
             if self._folder.local:
-                with suppress(OSError):  # a full disk: the rows wait here for room
+                with suppress(OSError, TakenOver):  # the rows wait here, and a save reports it
                     self._write_tail()
 
     def _write_tail(self) -> None:
         assert self._folder.local
-        with open(self._folder.local / METRICS_FILE, "r+b") as file:
-            file.seek(self._written)
-            file.write(self._content[self._written :])
-        self._written = len(self._content)
+        self._folder.check()
+        self._folder.local.mkdir(parents=True, exist_ok=True)
+        handle = os.open(self._folder.local / METRICS_FILE, os.O_WRONLY | os.O_CREAT, 0o666)
+        with open(handle, "wb") as file:
+            start = self._right_until if os.fstat(handle).st_size == self._file_size else 0
+            file.seek(start)
+            file.write(self._content[start:])
+            file.truncate()
+        self._right_until = self._file_size = len(self._content)
 
 
 def _line(row: Row) -> bytes:

@@ -11,6 +11,7 @@ from datetime import timedelta
 
 from tqdm import tqdm
 
+from ..errors import printable
 from .metrics import Row
 
 _LINE_SECONDS = 10
@@ -25,7 +26,7 @@ class _AboveTheBar(logging.Handler):
 def say(text: str, is_error: bool = False) -> None:
     stream = sys.stderr if is_error else sys.stdout
     try:
-        tqdm.write(text, stream)
+        tqdm.write(printable(text), stream)
         stream.flush()
     except OSError:  # a closed terminal or a full log must not cost the save
         pass

@@ -1,10 +1,11 @@
-"""This module tells a gradient spike from the usual noise, and describes it."""
+"""This module tells a spike in the gradient or the loss from the usual noise, and describes it."""
 
 import math
 import statistics
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -15,51 +16,80 @@ from ..validation import score
 from .diagnostics import Dump, gradient_norms
 from .metrics import Row
 
-_HISTORY_STEPS = 100
 _LEAST_HISTORY = 20
-# A spike is both this many times the recent median, and this many robust deviations above it.
-_RATIO = 3
 _DEVIATIONS = 6
 _MAD_TO_DEVIATION = 1.4826
 _WORST_SEQUENCES = 3
+
+
+class Spike(NamedTuple):
+    title: str
+    text: str
+
+
+@dataclass
+class _Level:
+    """This follows a positive series, by the median and spread of its recent logarithms."""
+
+    history: deque[float]
+    ratio: float
+
+    @property
+    def usual(self) -> float | None:
+        return math.exp(statistics.median(self.history)) if self.history else None
+
+    def is_far_below(self, value: float) -> bool:
+        """Say whether a value is both `ratio` times the median and many robust deviations over."""
+        if len(self.history) < _LEAST_HISTORY or value <= 0:
+            return False
+        median = statistics.median(self.history)
+        deviation = _MAD_TO_DEVIATION * statistics.median(abs(x - median) for x in self.history)
+        return math.log(value) > median + max(math.log(self.ratio), _DEVIATIONS * deviation)
+
+    def add(self, value: float | None) -> None:
+        if value and 0 < value < math.inf:  # spikes too, so that a lasting rise becomes usual
+            self.history.append(math.log(value))
 
 
 class SpikeDetector:
     """A detector's state follows from the metrics so far, so it is the same after a resume."""
 
     def __init__(self, rows: Iterable[Row], most_dumps: int) -> None:
-        self._history: deque[float] = deque(maxlen=_HISTORY_STEPS)  # of logarithms
+        self._norm = _Level(deque(maxlen=100), ratio=3)
+        self._loss = _Level(deque(maxlen=20), ratio=1.25)  # it falls, so older ones say little
         self._most_dumps = most_dumps
         self.kept: dict[int, float] = {}  # the largest spikes' norms, by step
         for row in rows:
             if "grad_norm" in row:
                 norm = math.inf if row.get("skipped") else row["grad_norm"]
-                self._note(row["step"], norm, row.get("spike", False))
+                self._note(row["step"], row["loss"], norm, row.get("spike", False))
 
     @property
     def usual_norm(self) -> float | None:
-        return math.exp(statistics.median(self._history)) if self._history else None
+        return self._norm.usual
 
     @property
     def worst_step(self) -> int | None:
         return max(self.kept, key=self.kept.__getitem__, default=None)
 
-    def is_spike(self, step: int, gradient: Gradient) -> bool:
-        norm = gradient.norm if gradient.is_finite else math.inf
-        is_spike = norm == math.inf or norm > self._threshold()
-        self._note(step, norm, is_spike)
-        return is_spike
+    def observe(self, step: int, gradient: Gradient) -> Spike | None:
+        """Take in a step, and describe it if its gradient norm or its loss is a spike."""
+        loss, norm = gradient.loss, gradient.norm if gradient.is_finite else math.inf
+        spike = None
+        if not gradient.is_finite:
+            spike = Spike("Gradient spike", "skipped, as its loss or gradient is not finite")
+        elif self._norm.is_far_below(norm):
+            text = f"a gradient spike, {norm:.3g} against a usual {self._norm.usual:.3g}"
+            spike = Spike("Gradient spike", text)
+        elif self._loss.is_far_below(loss):
+            text = f"a loss spike, {loss:.3g} against a usual {self._loss.usual:.3g}"
+            spike = Spike("Loss spike", text)
+        self._note(step, loss, norm, bool(spike))
+        return spike
 
-    def _threshold(self) -> float:
-        if len(self._history) < _LEAST_HISTORY:
-            return math.inf
-        median = statistics.median(self._history)
-        deviation = _MAD_TO_DEVIATION * statistics.median(abs(x - median) for x in self._history)
-        return math.exp(min(700, median + max(math.log(_RATIO), _DEVIATIONS * deviation)))
-
-    def _note(self, step: int, norm: float, is_spike: bool) -> None:
-        if 0 < norm < math.inf:  # spikes too, so that a lasting rise becomes the usual level
-            self._history.append(math.log(norm))
+    def _note(self, step: int, loss: float | None, norm: float, is_spike: bool) -> None:
+        self._norm.add(norm)
+        self._loss.add(loss)
         if is_spike:
             ranked = sorted((self.kept | {step: norm}).items(), key=lambda item: -item[1])
             self.kept = dict(ranked[: self._most_dumps])

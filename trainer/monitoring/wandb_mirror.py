@@ -2,19 +2,23 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
 
 from ...checkpoints.folder import Folder
 from ...data.cache import cache_folder
 from ..background import BackgroundWriter
 from ..config.job import Job
+from ..errors import printable
 from .diagnostics import Dump
-from .dumps import SPIKES, read_dumps
+from .dumps import DIAGNOSTICS, SPIKES, read_dumps
 from .metrics import Row, finite
 from .spikes import largest_gradient
 
 log = logging.getLogger(__name__)
+
+_SPIKE_COLUMNS = ("step", "grad_norm", "usual_norm", "loss", "largest in", "worst sequence")
 
 
 def chosen_mode(job: Job) -> Any:
@@ -32,94 +36,166 @@ def chosen_mode(job: Job) -> Any:
 
 
 class WandbMirror:
+    """wandb gets one row for each step, once that row is complete.
+
+    Each online launch first brings wandb's history level with the rows that it starts from.
+    """
+
     def __init__(self, job: Job, folder: Folder) -> None:
         self._job, self._folder = job, folder
         warning = "wandb did not take something; metrics.jsonl has it all"
         self._writer = BackgroundWriter(warning, warns_once=True)
         self._end_service: Callable[[], object] = lambda: None
-        self._spike_rows: list[list[Any]] = []
         self._run: Any = None
+        self._last_sent = self._offset = 0  # wandb counts its own steps, so far ahead of ours
+        self._dumps: dict[int, Dump] = {}  # diagnostics that wait for their rows, by step
+        self._spikes: dict[int, Dump] = {}
 
-    def start(self, run_id: str) -> None:
+    def start(self, run_id: str, rows: Sequence[Row], only_online: bool = False) -> None:
+        """Open the run, whose record so far is these complete rows."""
+
         def task() -> None:
             try:
                 os.environ.setdefault("WANDB_SILENT", "true")
-                if (mode := chosen_mode(self._job)) != "disabled":
-                    self._open(run_id, mode)
+                mode = chosen_mode(self._job)
+                if mode == "online" or (mode != "disabled" and not only_online):
+                    self._open(run_id, mode, rows)
             except Exception as error:
                 log.warning("wandb gave up, and training goes on without it: %s", error)
 
         self._writer.submit(task)
 
     def log(self, row: Row) -> None:
-        numbers = {key: value for key, value in row.items() if not isinstance(value, str)}
-        self._submit(lambda run: run.log(numbers))
+        """Send a row, unless wandb has its step."""
+        self._submit(lambda: self._send(row))
 
-    def log_diagnostics(self, dump: Dump) -> None:
-        def task(run: Any) -> None:
-            import wandb
-            from PIL import Image
+    def add_diagnostics(self, dump: Dump) -> None:
+        self._submit(lambda: self._dumps.update({dump["step"]: dump}))
 
-            from .plots import heat_maps, png
-
-            picture = wandb.Image(Image.open(png(heat_maps(dump))))
-            row = {"step": dump["step"], "diagnostics/heat_maps": picture}
-            if "rank_correlation" in dump:
-                row["diagnostics/rank_correlation"] = dump["rank_correlation"]
-            for key, first in (("slot_rms", 0), ("slot_gradient_rms", 0), ("value_overlap", 1)):
-                row |= {f"{key}/{k}": value for k, value in enumerate(dump[key], first)}
-            run.log(row)
-
-        self._submit(task)
-
-    def log_spike(self, dump: Dump) -> None:
-        def task(run: Any) -> None:
-            import wandb
-
-            self._spike_rows.append(_spike_row(finite(dump)))
-            table = wandb.Table(columns=list(_SPIKE_COLUMNS), data=self._spike_rows)
-            run.log({"step": dump["step"], "spikes": table})
-
-        self._submit(task)
+    def add_spike(self, dump: Dump) -> None:
+        self._submit(lambda: self._spikes.update({dump["step"]: finite(dump)}))
 
     def alert(self, title: str, text: str) -> None:
-        self._submit(lambda run: run.alert(title, text, level="WARN", wait_duration=600))
+        self._submit(lambda: self._run.alert(title, printable(text), "WARN", wait_duration=600))
 
-    def close(self, seconds: float, has_failed: bool) -> None:
-        self._submit(lambda run: run.finish(exit_code=int(has_failed)))
+    def close(self, seconds: float, has_failed: bool, warning: str = "") -> None:
+        self._submit(lambda: self._run.summary.update({"warning": printable(warning)}))
+        self._submit(lambda: self._run.finish(exit_code=int(has_failed)))
         self._writer.submit(lambda: self._end_service())  # which `_open` may have yet to set
-        self._writer.close(seconds)
+        if not self._writer.close(seconds):
+            log.warning("wandb is behind; run the same command again to send the rest")
 
-    def _submit(self, task: Callable[[Any], object]) -> None:
-        self._writer.submit(lambda: self._run and task(self._run))
+    def _submit(self, task: Callable[[], object]) -> None:
+        self._writer.submit(lambda: self._run and task())
 
-    def _open(self, run_id: str, mode: Any) -> None:
+    def _send(self, row: Row) -> None:
+        step = row["step"]
+        values = {key: value for key, value in row.items() if not isinstance(value, str)}
+        dump = self._dumps.pop(step, None)
+        if step > self._last_sent:
+            values |= _diagnostics(dump) if dump else {}
+            values |= self._spike_table(step) if step in self._spikes else {}
+            self._run.log(values, step=step + self._offset, commit=True)
+            self._last_sent = step
+
+    def _spike_table(self, until: int) -> Row:
         import wandb
 
-        job, self._end_service = self._job, wandb.teardown
-        self._spike_rows += map(_spike_row, read_dumps(self._folder, SPIKES))
-        self._run = run = wandb.init(
-            id=run_id,
-            resume="allow" if mode == "online" else None,
-            mode=mode,
-            name=job.name,
-            project=job.wandb.project,
-            entity=job.wandb.entity,
-            group=job.wandb.group,
-            dir=self._folder.local or cache_folder("wandb"),
-            # Neither the console nor the command line, the git remote or the code is sent.
-            settings=wandb.Settings(
-                console="off", x_disable_meta=True, disable_git=True, save_code=False
-            ),
-        )
-        run.config.update(job.model_dump(), allow_val_change=True)
-        # wandb drops a row whose own step goes back, as it does after a resume. Ours may.
-        run.define_metric("*", step_metric="step")
-        if mode == "online":
+        rows = [_spike_row(dump) for step, dump in self._spikes.items() if step <= until]
+        return {"spikes": wandb.Table(columns=list(_SPIKE_COLUMNS), data=rows)}
+
+    def _open(self, run_id: str, mode: Any, rows: Sequence[Row]) -> None:
+        import wandb
+
+        self._end_service, last = wandb.teardown, rows[-1]["step"] if rows else 0
+        try:
+            run = self._open_online(run_id, last) if mode == "online" else None
+        except wandb.Error as error:
+            log.warning("wandb could not be opened online: %s", error)
+            run = None
+        if run:
             log.info("wandb: %s", run.url)
+        else:
+            run, self._last_sent = self._init(run_id, mode="offline", resume="allow"), last
+            log.info(
+                "wandb is offline, and logs to %s. A launch that is logged in sends all that is "
+                "missing, even if the run is finished",
+                run.settings.sync_dir,
+            )
+        run.config.update(self._job.model_dump(), allow_val_change=True)
+        run.define_metric("*", step_metric="step")
+        self._run = run
+        self._spikes = self._stored(SPIKES, 0, last)
+        self._dumps = self._stored(DIAGNOSTICS, self._last_sent, last)
+        for row in rows:
+            self._send(row)
+
+    def _stored(self, kind: str, after: int, last: int) -> dict[int, Dump]:
+        dumps = read_dumps(self._folder, kind, range(after + 1, last + 1))
+        return {dump["step"]: dump for dump in dumps}
+
+    def _open_online(self, first_id: str, last: int) -> Any:
+        """Resume the run, and take back whatever it has of steps that will be trained again."""
+        import wandb
+
+        for number in count(1):
+            run_id = first_id if number == 1 else f"{first_id}-{number}"
+            try:
+                run = self._init(run_id, mode="online", resume="allow")
+                break
+            except wandb.Error as error:
+                if "deleted" not in str(error) or number == 20:  # its id can never be used again
+                    raise
+        self._last_sent = run.summary.get("step", 0)
+        self._offset = run.summary.get("_step", 0) - self._last_sent
+        if self._last_sent <= last:
+            return run
+        run.finish()
+        try:
+            run = self._init(
+                run_id, mode="online", resume_from=f"{run_id}?_step={last + self._offset}"
+            )
+        except wandb.Error:
+            log.info("wandb cannot rewind, so it keeps its rows up to step %d", self._last_sent)
+            return self._init(run_id, mode="online", resume="allow")
+        self._last_sent = last
+        return run
+
+    def _init(self, run_id: str, **options: Any) -> Any:
+        import wandb
+
+        job = self._job
+        try:
+            return wandb.init(
+                id=run_id,
+                name=job.name,
+                project=job.wandb.project,
+                entity=job.wandb.entity,
+                group=job.wandb.group,
+                dir=self._folder.local or cache_folder("wandb"),
+                # Neither the console nor the command line, the git remote or the code is sent.
+                settings=wandb.Settings(
+                    console="off", x_disable_meta=True, disable_git=True, save_code=False
+                ),
+                **options,
+            )
+        except wandb.Error:
+            wandb.teardown()  # or its service would go on holding the id
+            raise
 
 
-_SPIKE_COLUMNS = ("step", "grad_norm", "usual_norm", "loss", "largest in", "worst sequence")
+def _diagnostics(dump: Dump) -> Row:
+    import wandb
+    from PIL import Image
+
+    from .plots import heat_maps, png
+
+    row: Row = {"diagnostics/heat_maps": wandb.Image(Image.open(png(heat_maps(dump))))}
+    if "rank_correlation" in dump:
+        row["diagnostics/rank_correlation"] = dump["rank_correlation"]
+    for key, first in (("slot_rms", 0), ("slot_gradient_rms", 0), ("value_overlap", 1)):
+        row |= {f"{key}/{k}": value for k, value in enumerate(dump[key], first)}
+    return row
 
 
 def _spike_row(dump: Dump) -> list[Any]:

@@ -24,6 +24,7 @@ from ..config.job import Job
 from ..distributed import hardware
 from ..distributed.ranks import POLL_SECONDS, Ranks
 from ..errors import RunFailed, storage_errors
+from ..memory import require_room
 from ..monitoring.spikes import SpikeDetector
 from ..validation import as_tensor
 from .folder import RunFolder
@@ -96,8 +97,7 @@ class Run:
         self._stack.callback(setattr, tqdm, "monitor_interval", tqdm.monitor_interval)
         tqdm.monitor_interval = 0
         found = ranks.run_on_rank0(self._find_start, may_be_slow=True)
-        self.job, self.step, self.tokenizer, self.spikes = found
-        self.saved_step = self.step
+        self.job, self.step, self.saved_step, self.tokenizer, self.spikes = found
         self.validation, statistics = ranks.run_on_rank0(self._hold_out, may_be_slow=True)
         weights = starting_weights(self._start, statistics) if self._start else None
         self.engine = engine_at(self.job, self.tokenizer.vocab_size, weights, ranks)
@@ -109,15 +109,16 @@ class Run:
             ranks.run_on_rank0(lambda: self._take_folder(statistics))
         self._start = None  # its checkpoint is mapped from files that pruning will remove
 
-    def _find_start(self) -> tuple[Job, int, Tokenizer, SpikeDetector]:
+    def _find_start(self) -> tuple[Job, int, int, Tokenizer, SpikeDetector]:
         with storage_errors(self.job.run.dir):
             folder = RunFolder(self.job.run.dir)
-            self._lock = None if self._replay_from else RunLock(folder)
+            self._lock = None if self._replay_from else RunLock(folder.url)
             self._start = start = (self._replay_from or find_start)(self.job, folder)
+        require_room(start.job, start.tokenizer.vocab_size, self.ranks.device)
         self._loader = Loader(start.source, start.job.data, start.tokenizer, start.order)
         self._stack.callback(self._loader.close)
         spikes = SpikeDetector(start.rows, start.job.diagnostics.spike_dumps)
-        return start.job, start.step, start.tokenizer, spikes
+        return start.job, start.step, start.saved_step or 0, start.tokenizer, spikes
 
     def _hold_out(self) -> tuple[Validation, CorpusStatistics | None]:
         assert self._start and self._loader
@@ -177,7 +178,7 @@ class Run:
             Stop.TIME_LIMIT: time.monotonic() > self._deadline,
             Stop.REQUEST: self.recorder.stop_requested(),
             Stop.SIGNAL: self._signalled,
-            Stop.ERROR: self.error,
+            Stop.ERROR: self.error or self.recorder.cannot_go_on(),
         }
         stop, save_is_due, any_is_waiting = self.ranks.all_reduce_max(
             max((reason for reason, holds in reasons.items() if holds), default=self.stop),
@@ -221,16 +222,16 @@ class Run:
 
     def save(self, wait: bool = False) -> None:
         """Start to save this step, unless it has been. With `wait`, see the save to its end."""
+        recorder = self.recorder
         if self.may_save and self.step != self.saved_step:
-            self._wait_for_save()
+            self._wait_while(recorder.blocks_next_save)
             self.saved_step = self.step
-            self.recorder.save(self.step, self.engine.state())
-        if wait:
-            self._wait_for_save()
+            recorder.save(self.step, self.engine.state())
+        self._wait_while(recorder.is_saving if wait else recorder.must_wait_for_save)
 
-    def _wait_for_save(self) -> None:
+    def _wait_while(self, is_saving: Callable[[], bool]) -> None:
         with self._time_for_storage() as renew:
-            while self.synchronize(is_waiting=self.recorder.is_saving()):
+            while self.synchronize(is_waiting=is_saving()):
                 if self.recorder.wait_for_save(POLL_SECONDS):  # a slow upload is no hang
                     renew()
 

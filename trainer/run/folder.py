@@ -1,13 +1,18 @@
 """A run describes itself in a few files beside its checkpoints."""
 
+import logging
 import platform
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
+import xxhash
+
+from ...checkpoints.errors import CheckpointError
 from ...checkpoints.folder import Folder
-from ...checkpoints.manifest import Manifest
-from ...checkpoints.store import CheckpointStore
+from ...checkpoints.store import Checkpoint, CheckpointStore
+from ...data.cache import cache_path
 from ...data.sources.listing import SourceRecord
 from ...data.tokenizer import TOKENIZER_FILE, Tokenizer, TrainedTokenizer, load_tokenizer
 from ..config.job import Job
@@ -15,31 +20,72 @@ from ..config.job_file import JOB_FILE
 from ..config.yaml_io import dump_yaml, parse_yaml
 from ..errors import JobError
 from ..monitoring.dumps import VALIDATION_FILE
-from ..monitoring.metrics import METRICS_FILE
+from ..monitoring.metrics import METRICS_FILE, Row, parse_rows, read_rows
 from .status import STATUS_FILE
+
+log = logging.getLogger(__name__)
 
 SOURCE_FILE = "source.json"
 _LIBRARIES = ("slotstack", "torch", "deepspeed", "tokenizers", "numpy", "pyarrow")
 
 
 class RunFolder(Folder):
-    def __init__(self, url: str) -> None:
-        super().__init__(url)
+    """Each checkpoint holds copies of the small files, with a checksum.
+
+    A method that is given a checkpoint reads the copy, so losing the file itself costs nothing.
+    """
+
+    def __init__(self, url: str, check: Callable[[], None] | None = None) -> None:
+        super().__init__(url, check)
         self.checkpoints = CheckpointStore(self)
+        self.unsent: CheckpointStore | None = None  # on this machine, for a failed upload
+        if not self.local:
+            name = xxhash.xxh3_128_hexdigest(self.url.encode())
+            self.unsent = CheckpointStore(Folder(str(cache_path("unsent") / name)))
 
-    def notes(self) -> dict[str, Any]:
+    def copy_of(self, name: str, checkpoint: Checkpoint | None) -> bytes | None:
+        return (checkpoint.record.get(name) if checkpoint else None) or self.read(name)
+
+    def notes(self, checkpoint: Checkpoint | None = None) -> dict[str, Any]:
         """Return the `recorded` section of job.yaml."""
-        content = parse_yaml(self.read(JOB_FILE) or b"", f"{self.url}/{JOB_FILE}")
-        return content.get("recorded", {}) if isinstance(content, dict) else {}
+        content = parse_yaml(self.copy_of(JOB_FILE, checkpoint) or b"", f"{self.url}/{JOB_FILE}")
+        notes = content.get("recorded") if isinstance(content, dict) else None
+        return notes if isinstance(notes, dict) else {}
 
-    def source_record(self) -> SourceRecord | None:
-        content = self.read(SOURCE_FILE)
-        return SourceRecord.model_validate_json(content) if content else None
+    def source_record(self, checkpoint: Checkpoint | None = None) -> SourceRecord | None:
+        content = self.copy_of(SOURCE_FILE, checkpoint)
+        try:
+            return SourceRecord.model_validate_json(content) if content else None
+        except ValueError:  # the manifest's fingerprint can stand in
+            log.warning("passing over %s/%s, which is damaged", self.url, SOURCE_FILE)
+            return None
 
-    def tokenizer(self, manifest: Manifest) -> Tokenizer:
+    def rows(self, checkpoint: Checkpoint) -> list[Row]:
+        """Return the metrics up to a checkpoint's step."""
+        step = checkpoint.manifest.step
+        stored = [row for row in read_rows(self) if row["step"] <= step]
+        rows = parse_rows(checkpoint.record.get(METRICS_FILE, b""))
+        if rows and stored and rows[-1].items() <= stored[-1].items():
+            rows[-1] = stored[-1]  # a validation may have followed the save
+        return rows or stored
+
+    def unsent_checkpoint(self) -> Checkpoint | None:
+        """Return the checkpoint that this machine failed to upload, if the run has none as new."""
+        steps = self.unsent.steps() if self.unsent else []
+        if not self.unsent or not steps or steps[-1] <= max(self.checkpoints.steps(), default=0):
+            return None
+        with suppress(CheckpointError):
+            checkpoint = self.unsent.read(steps[-1])
+            # The folder may have been emptied since, or given to another run.
+            if self.notes().get("wandb_id", "") == self.notes(checkpoint).get("wandb_id"):
+                return checkpoint
+        return None
+
+    def tokenizer(self, checkpoint: Checkpoint) -> Tokenizer:
         """Return the tokenizer that a checkpoint was trained with, from the run's own copy."""
+        manifest = checkpoint.manifest
         settings = Job.model_validate(manifest.job).data
-        if definition := self.read(TOKENIZER_FILE):
+        if definition := self.copy_of(TOKENIZER_FILE, checkpoint):
             tokenizer: Tokenizer = TrainedTokenizer(definition, settings.end_of_text)
             if tokenizer.fingerprint == manifest.tokenizer_fingerprint:
                 return tokenizer
@@ -60,11 +106,8 @@ class RunFolder(Folder):
 
     def describe(
         self, job: Job, source: SourceRecord | None, tokenizer: Tokenizer, notes: dict[str, Any]
-    ) -> None:
-        if source:
-            self.write(SOURCE_FILE, source.model_dump_json().encode())
-        if tokenizer.definition:
-            self.write(TOKENIZER_FILE, tokenizer.definition)
+    ) -> dict[str, bytes]:
+        """Write job.yaml, source.json and tokenizer.json, and return their contents by name."""
         versions = {"python": platform.python_version()}
         for library in _LIBRARIES:
             with suppress(metadata.PackageNotFoundError):
@@ -75,4 +118,12 @@ class RunFolder(Folder):
             "tokenizer_fingerprint": tokenizer.fingerprint,
             "versions": versions,
         }
-        self.write(JOB_FILE, dump_yaml(job.model_dump() | {"recorded": recorded}))
+        contents = {
+            SOURCE_FILE: source.model_dump_json().encode() if source else None,
+            TOKENIZER_FILE: tokenizer.definition,
+            JOB_FILE: dump_yaml(job.model_dump() | {"recorded": recorded}),
+        }
+        files = {name: content for name, content in contents.items() if content}
+        for name, content in files.items():
+            self.write(name, content)
+        return files

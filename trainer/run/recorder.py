@@ -1,24 +1,24 @@
 """Rank 0 writes all that a run leaves behind. The other ranks make the same calls to no effect."""
 
 import logging
-import time
-import uuid
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
 from ...checkpoints.manifest import Manifest
 from ...data.errors import Outage
+from ...data.network import retry
 from ...data.order.stream import TrainingBatch
-from ..distributed.engine import Gradient
 from ..distributed.hardware import peak_flops
 from ..errors import Diverged, RunFailed, storage_errors
 from ..monitoring.diagnostics import Dump
-from ..monitoring.dumps import DIAGNOSTICS, SPIKES, DumpWriter
-from ..monitoring.metrics import MetricsLog, Row, finite
+from ..monitoring.dumps import DIAGNOSTICS, SPIKES
+from ..monitoring.metrics import Row
 from ..monitoring.progress import Progress
-from ..monitoring.spikes import SpikeDetector, worst_sequences
+from ..monitoring.spikes import Spike, SpikeDetector, worst_sequences
 from ..monitoring.wandb_mirror import WandbMirror
+from .files import RunFiles
+from .folder import RunFolder
 from .lock import RunLock
 from .saver import SavedTensors, Saver
 from .start import Start
@@ -34,6 +34,13 @@ class Recorder:
         return False
 
     def is_saving(self) -> bool:
+        return False
+
+    def must_wait_for_save(self) -> bool:
+        """Say whether so much is unsaved that training may not go on before the save is over."""
+        return False
+
+    def cannot_go_on(self) -> bool:
         return False
 
     def save_is_due(self) -> bool:
@@ -53,10 +60,12 @@ class Recorder:
     def record_diagnostics(self, dump: Dump) -> None:
         """Keep a dump."""
 
-    def record_spike(
-        self, batch: TrainingBatch | None, gradient: Gradient, dump: Dump | None
-    ) -> None:
+    def record_spike(self, batch: TrainingBatch | None, spike: Spike, dump: Dump | None) -> None:
         """Report a spike. It comes without a dump if larger spikes have all that are kept."""
+
+    def blocks_next_save(self) -> bool:
+        """Say whether a save is still in flight. One that keeps failing is told to give way."""
+        return False
 
     def save(self, step: int, state: SavedTensors) -> None:
         """Start a save. Every rank goes through the state, as ZeRO gathers it from all."""
@@ -78,40 +87,30 @@ class FolderRecorder(Recorder):
         self, stack: ExitStack, start: Start, lock: RunLock, spikes: SpikeDetector, notes: Row
     ) -> None:
         """Take the run folder, and put all that must be closed on a stack of its own."""
-        job, folder, saved = start.job, start.folder, start.step or None
+        job, folder, saved = start.job, RunFolder(start.folder.url, lock.check), start.saved_step
         self._job, self._folder, self._tokenizer = job, folder, start.tokenizer
-        self._stack, self._lock, self._spikes = stack, lock, spikes
+        self._stack, self._lock, self._spikes, self._step = stack, lock, spikes, start.step
         self._source_fingerprint, self._cursor = start.source.record.fingerprint, start.order.cursor
 
         # wandb is closed last, so that the folder is free and its status final if that is slow.
         self._wandb, self._wandb_seconds, self._has_failed = WandbMirror(job, folder), 20, True
-        stack.callback(lambda: self._wandb.close(self._wandb_seconds, self._has_failed))
+        stack.callback(self._close_wandb)
         with storage_errors(folder.url):
             status = Status("running", start.step, job.train.steps, last_checkpoint=saved)
             stack.enter_context(lock.held(status))
-            notes = {"wandb_id": uuid.uuid4().hex[:16]} | (folder.notes() if saved else {}) | notes
-            folder.describe(job, start.source.record, self._tokenizer, notes)
-            self._metrics = MetricsLog(folder, start.rows)
-        self._dumps = DumpWriter(folder)
-        stack.callback(self._dumps.close, seconds=5)
-        for kind in (DIAGNOSTICS, SPIKES):  # later ones are of steps that will be run again
-            self._dumps.keep_only(kind, range(start.step + 1))
-        lock.every_minute = self._publish_in_background
-        self._saver = Saver(
-            folder.checkpoints,
-            job.checkpoint,
-            saved,
-            before_writing=self._publish,  # no checkpoint is ahead of the record
-            on_saved=lambda step: lock.update(last_checkpoint=step),
-        )
+            folder.checkpoints.abort_uploads()
+            self._files = files = RunFiles(folder, start, notes)
+        stack.callback(files.dumps.close, seconds=5)
+        lock.every_minute = files.publish_in_background
+        self._saver = Saver(folder, job.checkpoint, saved, self._on_saved, self._on_failed_save)
         stack.callback(self._saver.close)
         self._update_status({key: value for row in start.rows for key, value in row.items()})
-        self._wandb.start(notes["wandb_id"])
+        complete = [row for row in files.rows if row["step"] < start.step or self._is_complete()]
+        self._wandb.start(files.notes["wandb_id"], complete)
         self._progress = Progress(start.step, job.train.steps, job.train.batch_tokens)
         stack.callback(self._progress.close)
         peak = peak_flops(notes["device"])
         self._peak_tokens_per_s = peak and peak * notes["ranks"] / notes["flops_per_token"]
-        self._clock = time.monotonic()
 
     def stop_requested(self) -> bool:
         return self._lock.stop_requested
@@ -119,62 +118,62 @@ class FolderRecorder(Recorder):
     def is_saving(self) -> bool:
         return self._saver.is_busy
 
+    def must_wait_for_save(self) -> bool:
+        return self._saver.is_last_chance and self._saver.is_busy
+
+    def cannot_go_on(self) -> bool:
+        return bool(self._lock.loss) or self._saver.has_lost_last_chance
+
     def save_is_due(self) -> bool:
         return self._saver.is_due_by_clock()
 
     def lacks_validation(self) -> bool:
-        return not any("val_loss" in row for row in self._metrics.rows[-1:])
+        return self._files.lacks_validation(self._step)
+
+    def _is_complete(self) -> bool:
+        return not (self._job.validates_at(self._step) and self.lacks_validation())
 
     def record_step(
         self, batch: TrainingBatch | None, values: Row, seconds: float, waited: float
     ) -> None:
         assert batch
-        self._cursor = batch.cursor_after
-        step, batch_tokens, now = batch.step, self._job.train.batch_tokens, time.monotonic()
-        before = self._metrics.rows[-1] if self._metrics.rows else {}
-        row = {"step": step, **values, "batch_hash": batch.batch_hash}
-        row["tokens"] = before.get("tokens", (step - 1) * batch_tokens) + batch_tokens
-        row["elapsed_s"] = round(before.get("elapsed_s", 0) + now - self._clock, 3)
-        self._clock = now
+        self._mirror_last_row()
+        self._step, self._cursor = batch.step, batch.cursor_after
+        values = values | {"batch_hash": batch.batch_hash}
         if "loss" in values:  # a batch that the job skips has no speed
-            row["tokens_per_s"] = round(batch_tokens / seconds, 1)
-            row["data_wait_s"] = round(waited, 4)
+            tokens_per_s = self._job.train.batch_tokens / seconds
+            values |= {"tokens_per_s": round(tokens_per_s, 1), "data_wait_s": round(waited, 4)}
             if self._peak_tokens_per_s:
-                row["mfu"] = round(batch_tokens / seconds / self._peak_tokens_per_s, 4)
-        self._metrics.append(row)
-        self._wandb.log(row)
-        self._progress.show_step(row)
-        self._update_status(finite(row), seconds_left=self._progress.seconds_left(step))
+                values["mfu"] = round(tokens_per_s / self._peak_tokens_per_s, 4)
+        self._files.add_row(batch.step, values)
+        self._progress.show_step({"step": batch.step} | values)
+        left = self._progress.seconds_left(batch.step)
+        self._update_status(self._files.rows[-1], seconds_left=left)
 
     def record_validation(self, step: int, values: Row, by_document: Row) -> None:
-        self._dumps.write_validation({"step": step} | by_document)
-        if self._metrics.rows:
-            self._metrics.amend(values)
-            self._update_status(self._metrics.rows[-1])
-        self._wandb.log({"step": step} | values)
+        self._files.add_validation(step, values, by_document)
+        self._update_status(self._files.rows[-1])
         self._progress.show_validation({"step": step} | values)
 
     def record_diagnostics(self, dump: Dump) -> None:
-        self._dumps.write(DIAGNOSTICS, dump)
-        self._wandb.log_diagnostics(dump)
+        self._files.dumps.write(DIAGNOSTICS, dump)
+        self._wandb.add_diagnostics(dump)
 
-    def record_spike(
-        self, batch: TrainingBatch | None, gradient: Gradient, dump: Dump | None
-    ) -> None:
+    def record_spike(self, batch: TrainingBatch | None, spike: Spike, dump: Dump | None) -> None:
         assert batch
-        step, usual = batch.step, self._spikes.usual_norm
-        if gradient.is_finite:
-            text = f"step {step}: a gradient spike, {gradient.norm:.3g} against a usual {usual:.3g}"
-        else:
-            text = f"step {step} was skipped: its loss or gradient is not finite"
-        log.warning("%s", text)
-        self._wandb.alert("Gradient spike", text)
+        self._alert(spike.title, f"step {batch.step}: {spike.text}")
         if dump:
             worst = worst_sequences(dump["sequence_losses"], batch, self._tokenizer)
-            dump = {"step": step, "usual_norm": usual, **dump, "worst_sequences": worst}
-            self._dumps.write(SPIKES, dump)
-            self._dumps.keep_only(SPIKES, set(self._spikes.kept))
-            self._wandb.log_spike(dump)
+            usual = self._spikes.usual_norm
+            dump = {"step": batch.step, "usual_norm": usual, **dump, "worst_sequences": worst}
+            self._files.dumps.write(SPIKES, dump)
+            self._files.dumps.keep_only(SPIKES, set(self._spikes.kept))
+            self._wandb.add_spike(dump)
+
+    def blocks_next_save(self) -> bool:
+        if self._saver.failure:
+            self._saver.give_way()
+        return self._saver.is_busy
 
     def save(self, step: int, state: SavedTensors) -> None:
         manifest = Manifest(
@@ -186,41 +185,72 @@ class FolderRecorder(Recorder):
             tokenizer_fingerprint=self._tokenizer.fingerprint,
             permanent=self._job.is_milestone(step),
         )
-        self._saver.save(manifest, state, replay_step=self._spikes.worst_step)
+        self._saver.save(manifest, state, self._files.copies(), self._spikes.worst_step)
 
     def wait_for_save(self, seconds: float) -> bool:
         return self._saver.wait(seconds)
 
+    def _on_saved(self, step: int) -> None:
+        self._lock.update(last_checkpoint=step, warning="")
+        self._files.publish_in_background()
+
+    def _on_failed_save(self, text: str) -> None:
+        self._lock.update(warning=text)
+        self._alert("A save has failed", text)
+
     def finish(self, step: int, stop_reason: str, error: Exception | None) -> None:
-        saver = self._saver
-        if failure := saver.failure or saver.attempt(self._publish, "storage"):
-            kind = Outage if isinstance(failure, Outage) else RunFailed
-            error = kind(f"could not save step {step}: {failure}")
-        if error:
-            where = f"from step {saver.saved_step}" if saver.saved_step else "from the start"
-            error = type(error)(f"{error}. The run can be resumed {where}")
-            state, message = ("stopped" if isinstance(error, Outage) else "failed"), str(error)
-            self._wandb.alert("The run has ended early", message)
+        if self._lock.loss:
+            raise self._lock.loss
+        self._mirror_last_row()
+        if error := self._saver.error() or self._publish() or error:
+            error = type(error)(f"{error}. The run can be resumed {self._saver.resume_point()}")
         elif step < self._job.train.steps or self.lacks_validation():
-            state = "stopped"
             message = f"stopped at step {step} ({stop_reason}); run the same command to resume"
-        else:
-            state, message = "done", f"done: {step} steps, in {self._folder.url}"
-        self._lock.update(state=state, message=message, diverged=isinstance(error, Diverged))
+            self._lock.update(state="stopped", message=message)
+        elif not (error := self._judge_result()):
+            self._lock.update(state="done", message=f"done: {step} steps, in {self._folder.url}")
+        if error:
+            state = "stopped" if isinstance(error, Outage) else "failed"
+            self._lock.update(state=state, message=str(error), diverged=isinstance(error, Diverged))
         # Whoever sent a signal will not wait long.
         self._wandb_seconds, self._has_failed = 5 if stop_reason == "signal" else 30, bool(error)
         self._stack.close()
         if error:
             raise error
-        log.info("%s", message)
+        log.info("%s", self._lock.status.message)
 
-    def _publish(self) -> None:
-        self._dumps.wait()
-        self._metrics.publish()
+    def _publish(self) -> Exception | None:
+        try:
+            retry(self._files.publish, "the run's storage", self._job.checkpoint.outage_minutes)
+        except Exception as error:
+            kind = Outage if isinstance(error, Outage) else RunFailed
+            return kind(f"could not write the metrics: {error}")
+        return None
 
-    def _publish_in_background(self) -> None:
-        if self._dumps.wait(0):  # or uploads would pile up on a slow link
-            self._dumps.submit(self._metrics.publish)
+    def _judge_result(self) -> Diverged | None:
+        """Return an error if the last validation is not finite, and warn if it is poor."""
+        loss, prior = self._files.rows[-1]["val_loss"], self._files.notes.get("unigram_val_loss")
+        if loss is None:
+            return Diverged("the last val_loss is not finite; try a lower optimizer.lr")
+        if prior and loss > prior:
+            text = f"the last val_loss, {loss:.4f}, is worse than the unigram prior's, {prior:.4f}"
+            self._lock.update(warning=text)
+            self._alert("The run has learnt nothing", text)
+        return None
+
+    def _alert(self, title: str, text: str) -> None:
+        log.warning("%s", text)
+        self._wandb.alert(title, text)
+
+    def _mirror_last_row(self) -> None:
+        if self._files.rows and self._is_complete():
+            self._wandb.log(self._files.rows[-1])
+
+    def _close_wandb(self) -> None:
+        status = self._lock.status
+        if self._has_failed and not self._lock.loss:
+            self._wandb.alert("The run has ended early", status.message)
+        self._wandb.close(self._wandb_seconds, self._has_failed, status.warning)
 
     def _update_status(self, row: Row, **values: Any) -> None:
         shown = ("step", "loss", "val_loss", "tokens_per_s")

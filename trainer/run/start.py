@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from ...data.tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
 from ...model.catalog import build
 from ..config.changes import continuation, stored_job
 from ..config.job import Job
+from ..config.job_file import JOB_FILE
+from ..monitoring.dumps import VALIDATION_FILE
 from ..monitoring.metrics import Row, read_rows
 from .folder import RunFolder
 from .status import read_status
@@ -35,6 +37,7 @@ class Start:
     checkpoint: Checkpoint | None
     rows: list[Row]  # the metrics up to the checkpoint
     changes: list[str]  # harmless ones, since the checkpoint
+    saved_step: int | None = None  # of the run folder's own newest checkpoint
 
     @property
     def step(self) -> int:
@@ -47,12 +50,18 @@ class Start:
 
 
 def is_finished(job: Job, folder: RunFolder) -> bool:
-    """Say whether this very job is done. One that differs is refused, or goes on if just longer."""
+    """Say whether this very job is done. One that differs is refused, or goes on if just longer.
+
+    A run that has lost its last checkpoint or its results is not done, as a launch can remake them.
+    """
     status = read_status(folder)
     if not status or status.state != "done" or status.step not in folder.checkpoints.steps():
         return False
+    last_steps = [row["step"] for row in read_rows(folder)[-1:]]
+    if last_steps != [status.step] or not {JOB_FILE, VALIDATION_FILE} <= {*folder.names()}:
+        return False
     try:
-        manifest = folder.checkpoints.manifest(status.step)
+        manifest = folder.checkpoints.read(status.step).manifest
     except CheckpointError:
         return False
     job, _ = continuation(job, manifest)
@@ -62,6 +71,10 @@ def is_finished(job: Job, folder: RunFolder) -> bool:
 
 
 def find_start(job: Job, folder: RunFolder) -> Start:
+    if checkpoint := folder.unsent_checkpoint():
+        log.info("taking up step %d, which this machine could not upload", checkpoint.manifest.step)
+        saved_step = max(folder.checkpoints.steps(), default=None)
+        return replace(start_from(job, folder, checkpoint), saved_step=saved_step)
     if checkpoint := folder.checkpoints.newest():
         return start_from(job, folder, checkpoint)
     if (status := read_status(folder)) and status.last_checkpoint:
@@ -81,7 +94,7 @@ def fresh_start(job: Job, folder: RunFolder, known: SourceRecord | None = None) 
 def start_from(job: Job, folder: RunFolder, checkpoint: Checkpoint) -> Start:
     manifest = checkpoint.manifest
     job, changes = continuation(job, manifest)
-    known = folder.source_record()
+    known = folder.source_record(checkpoint)
     source = find_source(job.data.source, known)
     if known:
         differences = source.record.changes_since(known)
@@ -95,15 +108,15 @@ def start_from(job: Job, folder: RunFolder, checkpoint: Checkpoint) -> Start:
             f"{', '.join(differences[:5])}{more}. To go on with other data, use `slotstack branch`"
         )
     old_name = stored_job(manifest).data.tokenizer
-    kept = folder.read(TOKENIZER_FILE) if job.data.tokenizer == old_name else None
+    kept = folder.copy_of(TOKENIZER_FILE, checkpoint) if job.data.tokenizer == old_name else None
     tokenizer = load_tokenizer(job.data, kept)
     if tokenizer.fingerprint != manifest.tokenizer_fingerprint:
         raise DataError(
             f"data.tokenizer {job.data.tokenizer} is not the tokenizer that {folder.url} was "
             f"trained with, which was {old_name} as it then stood"
         )
-    rows = [row for row in read_rows(folder) if row["step"] <= manifest.step]
-    return Start(job, folder, source, tokenizer, checkpoint, rows, changes)
+    rows = folder.rows(checkpoint)
+    return Start(job, folder, source, tokenizer, checkpoint, rows, changes, manifest.step)
 
 
 def starting_weights(start: Start, statistics: CorpusStatistics | None) -> Mapping[str, Tensor]:
