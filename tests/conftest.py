@@ -1,5 +1,6 @@
 import os
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -62,8 +63,26 @@ def corpus(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def s3():
+def _s3():
     from s3_server import S3Server
 
     with S3Server() as server:
         yield server
+
+
+@pytest.fixture
+def s3(_s3):
+    yield _s3
+    _s3.reset()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    from helpers import SmallDisk
+
+    try:
+        disk = SmallDisk(tmp_path / "disk")
+    except subprocess.CalledProcessError:
+        pytest.skip("this user may not mount a tmpfs")
+    with disk:
+        yield disk

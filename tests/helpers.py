@@ -3,11 +3,12 @@
 import json
 import os
 import random
+import shutil
 import struct
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
 from unittest import mock
@@ -28,6 +29,7 @@ from slotstack.trainer import loop
 from slotstack.trainer.config.job_file import load_job
 from slotstack.trainer.monitoring.metrics import read_rows
 from slotstack.trainer.run.folder import RunFolder
+from slotstack.trainer.run.recorder import FolderRecorder
 
 JOBS = Path(__file__).parent.parent / "jobs"
 WORDS = "the a slot gate head reads writes keeps never every small layer token café 槽".split()  # noqa: SIM905
@@ -210,6 +212,47 @@ def assert_same_run(run, reference):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+class SmallDisk:
+    """A tmpfs, which can really be filled."""
+
+    def __init__(self, path):
+        (path := Path(path)).mkdir()
+        self.path = path
+        mount = ["mount", "-t", "tmpfs", "-o", "size=64m", "none", path]
+        subprocess.run(mount, check=True, capture_output=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        subprocess.run(["umount", "--lazy", self.path], check=True)
+
+    def fill(self, leaving=0):
+        self.empty()
+        with suppress(OSError), open(self.path / "filler", "wb", buffering=0) as file:
+            while (room := shutil.disk_usage(self.path).free - leaving) > 0:
+                file.write(bytes(room))
+
+    def empty(self):
+        (self.path / "filler").unlink(missing_ok=True)
+
+
+@contextmanager
+def at_steps(actions):
+    """Do something to an in-process run, just after these steps and once no save is in flight."""
+    record_step = FolderRecorder.record_step
+
+    def recording(recorder, batch, *values):
+        record_step(recorder, batch, *values)
+        if action := actions.pop(batch.step, None):
+            wait_until(lambda: not recorder.is_saving() and recorder._files.dumps.wait(0))
+            action()
+
+    with mock.patch.object(FolderRecorder, "record_step", recording):
+        yield
+    assert not actions
 
 
 def wandb_records(path):

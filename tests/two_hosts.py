@@ -1,13 +1,14 @@
-"""Two torchrun nodes that share only an S3 server. One is unplugged, and the other finishes.
+"""torchrun nodes in network namespaces come and go, and the run must end as an unbroken one.
 
 It builds its own network, so run it as root in a namespace of its own:
 
-    unshare --net --mount python tests/two_hosts.py
+    unshare --net --mount python tests/two_hosts.py [shared] [unshared]
 """
 
 import subprocess
+import sys
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -25,15 +26,23 @@ from helpers import (
 from s3_server import S3Server
 
 from slotstack.trainer.run.folder import RunFolder
+from slotstack.trainer.run.status import read_status
 
 NET = "10.77.0"
+ENDPOINT = 3  # the host whose address sorts last, so that each other one becomes rank 0
 ELASTIC = (
     "--nnodes=1:2",
-    "--max-restarts=3",
+    "--max-restarts=9",
     "--rdzv-backend=c10d",
-    f"--rdzv-endpoint={NET}.1:29400",
-    "--rdzv-id=two-hosts",
+    f"--rdzv-endpoint={NET}.{ENDPOINT}:29400",
+    "--monitor-interval=1",
 )
+SETTINGS = [
+    "train.steps=100000",
+    "data.passes=1000",
+    "validation.every_steps=100",
+    "checkpoint.every_steps=20",
+]
 
 
 def shell(*commands):
@@ -46,7 +55,7 @@ def build_network():
     Path("/run/netns").mkdir(exist_ok=True)
     shell("mount -t tmpfs none /run/netns", "ip link set lo up", "ip link add switch type bridge")
     shell(f"ip addr add {NET}.100/24 dev switch", "ip link set switch up")
-    for host in (1, 2):
+    for host in (1, 2, 3):
         shell(
             f"ip netns add host{host}",
             f"ip link add port{host} type veth peer name eth0 netns host{host}",
@@ -57,41 +66,91 @@ def build_network():
         )
 
 
-def main(folder):
-    build_network()
-    source = write_jsonl(folder / "corpus.jsonl", sentences(1500))
-    settings = ["train.steps=300", "validation.every_steps=100", "checkpoint.every_steps=20"]
-    with S3Server(f"{NET}.100") as s3, ExitStack() as stack:
-        bucket = s3.new_bucket()
-        RunFolder(bucket).write("corpus.jsonl", source.read_bytes())
-        run = RunFolder(f"{bucket}/run")
-        arguments = small(run.url, f"{bucket}/corpus.jsonl", *settings, "run.hang_minutes=0.25")
-        nodes = []
-        for host in (1, 2):
-            (home := folder / f"host{host}").mkdir()
-            conf = f"--rdzv-conf=is_host={host == 1},last_call_timeout=10"
-            node = started(
-                arguments,
-                options=(*ELASTIC, conf, f"--local-addr={NET}.{host}"),
-                prefix=("ip", "netns", "exec", f"host{host}"),
-                cwd=home,
-                SLOTSTACK_CACHE=str(home),
-                TMPDIR=str(home),
-            )
-            nodes.append(stack.enter_context(node))
-        wait_until(run.checkpoints.steps, nodes[0])
-        assert run.notes()["ranks"] == 2
-        shell("ip link set port2 down")  # no goodbye reaches the other node
-        kill_all(nodes[1])
-        output = nodes[0].communicate(timeout=400)[0]
-        assert nodes[0].returncode == 0, output
-        assert run.notes()["ranks"] == 1 and "resuming from step" in output
-        rows, expected = metrics(run.url), train(folder / "unbroken", source, *settings)
+@contextmanager
+def node(host, folder, arguments):
+    """A host with a working folder, a cache and a temporary folder of its own."""
+    (home := folder / f"host{host}").mkdir(exist_ok=True)
+    shell(f"ip link set port{host} up")
+    conf = f"is_host={host == ENDPOINT},last_call_timeout=3,keep_alive_interval=1"
+    own = f"--rdzv-conf={conf}", f"--local-addr={NET}.{host}", f"--rdzv-id={folder.name}"
+    with started(
+        [*arguments, "run.hang_minutes=0.4"],
+        options=(*ELASTIC, *own),
+        prefix=("ip", "netns", "exec", f"host{host}"),
+        cwd=home,
+        SLOTSTACK_CACHE=str(home),
+        TMPDIR=str(home),
+        TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1",
+    ) as process:
+        yield process
+
+
+def unplug(host, process):
+    shell(f"ip link set port{host} down")  # no goodbye reaches the others
+    kill_all(process)
+
+
+def saves_again(run, ranks, process):
+    """Wait for a new launch on so many ranks to save."""
+    before = read_status(run)
+
+    def has_saved():
+        now = read_status(run)
+        if not now or (before and now.owner == before.owner) or run.notes().get("ranks") != ranks:
+            return False
+        firsts.setdefault(now.owner, now.last_checkpoint)
+        return now.last_checkpoint != firsts[now.owner]
+
+    firsts = {}
+    wait_until(has_saved, process)
+
+
+def stop_and_compare(run, processes, folder, source):
+    run.write("stop", b"")
+    outputs = [process.communicate(timeout=120)[0] for process in processes]
+    assert [process.returncode for process in processes] == [0] * len(processes), outputs
+    rows = metrics(run.url)
+    expected = train(folder / "unbroken", source, *SETTINGS, f"run.stop_at_step={len(rows)}")
     assert column(rows, "batch_hash") == column(expected, "batch_hash")
     assert column(rows, "loss")[:40] == pytest.approx(column(expected, "loss")[:40], abs=1e-3)
-    print(f"one node finished all {len(rows)} steps with the unbroken run's batches")
+    return "".join(outputs)
+
+
+def shared(folder, source):
+    """The run is in a bucket. A host joins late as rank 0, is lost, and is replaced."""
+    with S3Server(f"{NET}.100") as s3, ExitStack() as stack:
+        run = RunFolder(f"{s3.new_bucket()}/run")
+        arguments = small(run.url, source, *SETTINGS)
+        first = stack.enter_context(node(ENDPOINT, folder, arguments))
+        saves_again(run, 1, first)
+        late = stack.enter_context(node(2, folder, arguments))
+        saves_again(run, 2, first)
+        unplug(2, late)
+        assert "resuming from step" in late.stdout.read()  # so it was rank 0
+        saves_again(run, 1, first)
+        replacement = stack.enter_context(node(1, folder, arguments))
+        saves_again(run, 2, first)
+        output = stop_and_compare(run, [first, replacement], folder, source)
+        assert output.count("the unigram prior alone") == 1  # it began only once
+
+
+def unshared(folder, source):
+    """The run is on the first host's disk. It stays there, and no other host begins it anew."""
+    run, arguments = RunFolder(f"{folder}/host{ENDPOINT}/run"), small("run", source, *SETTINGS)
+    with node(ENDPOINT, folder, arguments) as first:
+        saves_again(run, 1, first)
+        with node(2, folder, arguments) as late:
+            saves_again(run, 2, first)
+            stop_and_compare(run, [first, late], folder, source)
+    with started(arguments, cwd=folder / "host2") as alone:
+        assert "which has not joined" in alone.communicate()[0]
+    assert not metrics(folder / "host2/run")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+    build_network()
+    for case in (shared, unshared):
+        if case.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            with tempfile.TemporaryDirectory() as scratch:
+                case(Path(scratch), write_jsonl(Path(scratch, "corpus.jsonl"), sentences(1500)))
+            print(f"{case.__name__}: the run went on with the unbroken run's batches")

@@ -38,10 +38,11 @@ def run_rank(job_name: str, overrides: Sequence[str]) -> NoReturn:
         from .config.job_file import load_job
         from .distributed.ranks import Ranks
         from .loop import train
+        from .run.hosts import precedence
 
         job = load_job(job_name, overrides)
         # After an error the process just exits, as closing would wait for peers that may be dead.
-        ranks = Ranks(job.run.hang_minutes)
+        ranks = Ranks(job.run.hang_minutes, precedence(job.run.dir))
         train(job, ranks, launched)
         ranks.close()
 

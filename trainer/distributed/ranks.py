@@ -30,16 +30,17 @@ class Ranks:
     `hang_minutes`: each exchange on the host feeds its watchdog.
     """
 
-    def __init__(self, hang_minutes: float = RunSettings.hang_minutes) -> None:
+    def __init__(self, hang_minutes: float = RunSettings.hang_minutes, precedence: int = 0) -> None:
+        """Connect to the others. Of several hosts, that of the highest precedence has rank 0."""
         self.watchdog, self._excepthook = Watchdog(hang_minutes), sys.excepthook
         try:
-            self._connect()
+            self._connect(precedence)
         except BaseException:
             self.watchdog.close()
             raise
 
-    def _connect(self) -> None:
-        rendezvous, fault = Rendezvous(), ""
+    def _connect(self, precedence: int) -> None:
+        rendezvous, fault = Rendezvous(precedence), ""
         self.rank, self.world_size = rendezvous.rank, rendezvous.world_size
         try:
             self.device = hardware.rank_device()

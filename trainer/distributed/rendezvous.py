@@ -1,6 +1,7 @@
 """The ranks find each other through a shared store, before there is a process group."""
 
 import ipaddress
+import logging
 import os
 import socket
 import time
@@ -12,19 +13,34 @@ import torch.distributed as dist
 
 from .hardware import ranks_on_host
 
+log = logging.getLogger(__name__)
+
 
 class Rendezvous:
     """A rendezvous finds the shared store, this process's rank and the world size."""
 
-    def __init__(self) -> None:
+    def __init__(self, precedence: int = 0) -> None:
         self.store: dist.Store = dist.HashStore()
         self.rank, self.world_size = 0, 1
         if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
             store, self.rank, self.world_size = next(dist.rendezvous("env://"))
             self.store = _unused_corner(store, self.rank, self.world_size)
-        if self.world_size > ranks_on_host() and (interface := self._interface_to_others()):
+        if self.world_size > ranks_on_host():
+            self._join_hosts(precedence)
+
+    def _join_hosts(self, precedence: int) -> None:
+        if interface := self._interface_to_others():
             # gloo would listen wherever the host's name points, which on Debian is loopback.
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        # torchrun gives rank 0 to the host whose name sorts first.
+        claims = [*map(int, self.exchange("precedence", str(precedence)))]
+        self.rank = (self.rank - claims.index(max(claims))) % self.world_size
+        os.environ["RANK"] = str(self.rank)
+        if self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            log.warning(
+                "a host that joins later would stop this launch; to let it in, start torchrun "
+                "with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 on every host"
+            )
 
     def exchange(self, topic: str, mine: str) -> list[str]:
         """Return what each rank has to say on a topic."""

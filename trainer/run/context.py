@@ -3,6 +3,7 @@
 import logging
 import math
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable
@@ -28,6 +29,7 @@ from ..memory import require_room
 from ..monitoring.spikes import SpikeDetector
 from ..validation import as_tensor
 from .folder import RunFolder
+from .hosts import note_host
 from .lock import RunLock
 from .recorder import FolderRecorder, Recorder
 from .start import Start, check_budget, find_start, starting_weights
@@ -107,6 +109,9 @@ class Run:
         if not self._replay_from:
             self._catch_signals()
             ranks.run_on_rank0(lambda: self._take_folder(statistics))
+            host = ranks.broadcast_object(socket.gethostname())
+            if not ranks.is_rank0:
+                note_host(self.job.run.dir, host)
         self._start = None  # its checkpoint is mapped from files that pruning will remove
 
     def _find_start(self) -> tuple[Job, int, int, Tokenizer, SpikeDetector]:

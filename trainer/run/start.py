@@ -21,6 +21,7 @@ from ..config.job_file import JOB_FILE
 from ..monitoring.dumps import VALIDATION_FILE
 from ..monitoring.metrics import Row, read_rows
 from .folder import RunFolder
+from .hosts import refuse_if_kept_elsewhere
 from .status import read_status
 
 log = logging.getLogger(__name__)
@@ -82,6 +83,7 @@ def find_start(job: Job, folder: RunFolder) -> Start:
             f"{folder.url} saved step {status.last_checkpoint} and now has no sound "
             "checkpoint; restore one, or set another run.dir to start over"
         )
+    refuse_if_kept_elsewhere(folder)
     folder.check_is_ours()
     return fresh_start(job, folder)
 

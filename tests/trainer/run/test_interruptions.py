@@ -145,7 +145,9 @@ def test_a_killed_run_has_failed(tmp_path, corpus):
 
 
 @pytest.mark.parametrize(("engine", "remote"), [("deepspeed", False), ("ddp", True)])
-def test_random_kills_change_nothing(tmp_path, s3, engine, remote):
-    tally = survive(tmp_path, engine, kills=2, seed=4, s3=s3 if remote else None, steps=40)
-    assert tally["kills"] == 2
-    assert bool(tally["after the server was stopped"]) == remote
+def test_faults_at_random_moments_change_nothing(tmp_path, s3, engine, remote):
+    faults = (
+        ["delete", "outage", "kill", "expire"] if remote else ["delete", "kill", "pause", "kill"]
+    )
+    tally = survive(tmp_path, engine, faults, seed=4, steps=150, s3=s3 if remote else None)
+    assert all(tally[name] == faults.count(name) for name in faults)
