@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ DRAFT_SUFFIX = ".partial"
 # By protocol: `put_file`'s argument, and the field of `info` that gives its value.
 _CONDITIONS = {"s3": ("IfMatch", "ETag"), "gs": ("if_generation_match", "generation")}
 _WITHOUT_CONDITIONS: set[AbstractFileSystem] = set()  # some stores with S3's interface refuse them
+_MAKING_FOLDERS = threading.Lock()  # over SFTP, two threads that both make one fail
 
 
 def upload(
@@ -33,7 +35,8 @@ def upload(
     if not fs.async_impl:  # SFTP and the like have folders, and show a file as it grows
         if check:
             check()
-        fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+        with _MAKING_FOLDERS:
+            fs.makedirs(path.rpartition("/")[0], exist_ok=True)
         fs.put_file(source, path + DRAFT_SUFFIX, callback=progress)
         fs.mv(path + DRAFT_SUFFIX, path)
         return

@@ -206,8 +206,8 @@ if __name__ == "__main__":
     asked = parser.parse_args()
     weights = ON_S3 if asked.s3 else ON_DISK
     plan = random.Random(asked.seed).choices([*weights], [*weights.values()], k=asked.faults)
-    with tempfile.TemporaryDirectory() as scratch:
-        with S3Server() if asked.s3 else SmallDisk(Path(scratch, "disk")) as storage:
-            storages = {"s3" if asked.s3 else "disk": storage}
-            survive(Path(scratch), asked.engine, plan, asked.seed, asked.steps, **storages)
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        storage = stack.enter_context(S3Server() if asked.s3 else SmallDisk(f"{scratch}/disk"))
+        where = {"s3" if asked.s3 else "disk": storage}
+        survive(Path(scratch), asked.engine, plan, asked.seed, asked.steps, **where)
     print("every run ended bit for bit as the unbroken one")

@@ -89,6 +89,7 @@ def test_rows_that_a_kill_left_unsent_are_sent(service, corpus, tmp_path):
     with started(small(tmp_path, corpus, *long), **service.environment) as process:
         wait_until(lambda: service.runs and len(metrics(tmp_path)) > 30, process)
         kill_all(process)
+    wait_until(lambda: "failed" in invoke("status", tmp_path))
     train(tmp_path, corpus, *long, f"run.stop_at_step={len(metrics(tmp_path)) + 3}")
     assert_mirrors(stored(service, tmp_path), tmp_path)
 

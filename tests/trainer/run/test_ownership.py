@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import json
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -29,6 +28,7 @@ RUNNING = Status("running", 0, 20)
 def quick_heart(monkeypatch):
     monkeypatch.setattr(lock, "BEAT_SECONDS", 0.1)
     monkeypatch.setattr(lock, "SILENCE_SECONDS", 2)
+    monkeypatch.setattr("slotstack.checkpoints.uploads._WITHOUT_CONDITIONS", set())
 
 
 @pytest.fixture(params=["disk", "s3", "s3 without conditions"])
@@ -164,11 +164,7 @@ def test_a_run_over_sftp_resumes(sftp, corpus, tmp_path):
         train(sftp, corpus, limit)
     train(tmp_path / "whole", corpus)
     assert_same_run(sftp, tmp_path / "whole")
-    assert os.listdir(tmp_path / "remote/checkpoints") and RunFolder(sftp).checkpoints.steps() == [
-        15,
-        16,
-        20,
-    ]
+    assert RunFolder(str(tmp_path / "remote")).checkpoints.steps() == [15, 16, 20]
 
 
 @pytest.mark.parametrize(("code", "kind"), [(503, Outage), (429, Outage), (401, JobError)])

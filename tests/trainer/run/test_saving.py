@@ -152,10 +152,12 @@ def test_the_clock_bounds_unsaved_work_too(tmp_path, corpus, monkeypatch):
     monkeypatch.setattr(
         "slotstack.trainer.run.saver.time", type("", (), {"monotonic": lambda: now[0]})
     )
-    minutes = {step: lambda: now.__setitem__(0, now[0] + 61) for step in range(1, 21)}
+    minutes = {step: lambda: now.__setitem__(0, now[0] + 61) for step in range(1, 23)}
     rarely = "checkpoint.every_steps=1000", "validation.every_steps=1000"
-    with at_steps(minutes), pytest.raises(RunFailed, match="could not save step 20"):
-        train(tmp_path, corpus, *LONG, *rarely)
+    with at_steps(minutes), pytest.raises(RunFailed, match="could not save step 22"):
+        train(
+            tmp_path, corpus, *LONG, *rarely
+        )  # each step takes a minute, and saves come every ten
 
 
 @pytest.fixture
