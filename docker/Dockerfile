@@ -1,6 +1,8 @@
 # Build from the repository's root:  docker build -f docker/Dockerfile -t slotstack .
 # CUDA's libraries come with torch's pinned wheels, and the driver with the NVIDIA runtime.
-FROM python:3.12-slim-bookworm
+# Another base needs apt, and Python 3.12 with pip and its headers.
+ARG BASE=docker.io/library/python:3.12-slim-bookworm
+FROM ${BASE}
 
 # torch.compile needs a C++ compiler. Debian drops old versions, so it cannot be pinned.
 # hadolint ignore=DL3008

@@ -54,16 +54,25 @@ def _show(result: Any, text: str, as_json: bool) -> None:
 
 
 @app.command()
-def train(job: JobName, overrides: Overrides = None, nproc: Nproc = None) -> None:
+def train(
+    job: JobName,
+    overrides: Overrides = None,
+    nproc: Nproc = None,
+    nnodes: Annotated[str, typer.Option(help="Hosts: N, or MIN:MAX if they come and go.")] = "1",
+    rdzv_endpoint: Annotated[str | None, typer.Option(help="HOST:PORT, where they meet.")] = None,
+) -> None:
     """Start a run, or resume it."""
     from ..trainer.config.job_file import load_job
     from ..trainer.launch import run_rank
-    from .spawn import rank_count, spawn
+    from .spawn import across_hosts, rank_count, spawn
 
     load_job(job, overrides or ())  # a mistake shows before any rank starts
-    if (ranks := rank_count(nproc)) == 1:
+    launch, ranks = ("slotstack.trainer.launch", [job, *(overrides or ())]), rank_count(nproc)
+    if nnodes != "1":
+        raise typer.Exit(spawn(*launch, ranks, across_hosts(nnodes, rdzv_endpoint)))
+    if ranks == 1:
         run_rank(job, overrides or ())
-    raise typer.Exit(spawn("slotstack.trainer.launch", [job, *(overrides or ())], ranks))
+    raise typer.Exit(spawn(*launch, ranks))
 
 
 @app.command()

@@ -38,8 +38,8 @@ class Rendezvous:
         os.environ["RANK"] = str(self.rank)
         if self.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             log.warning(
-                "a host that joins later would stop this launch; to let it in, start torchrun "
-                "with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 on every host"
+                "a host that joins later would stop this launch; to let it in, use `slotstack "
+                "train --nnodes`, or give torchrun TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"
             )
 
     def exchange(self, topic: str, mine: str) -> list[str]:
