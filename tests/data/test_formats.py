@@ -174,6 +174,16 @@ def test_a_document_may_be_long_but_not_without_limit(tmp_path):
         documents(write_jsonl(tmp_path / "b.jsonl", ["x", longest + "x"]))
 
 
+@pytest.mark.parametrize("where", ["disk", "s3"])
+def test_shards_in_a_folder_with_brackets_are_not_overwritten(tmp_path, s3, where):
+    out = f"{s3.new_bucket() if where == 's3' else tmp_path}/tokens[1]"
+    first, second = (write_jsonl(tmp_path / f"{n}.jsonl", TEXTS[n:]) for n in (0, 1))
+    invoke("tokenize", "tiny", f"data.source={first}", "--out", out)
+    with pytest.raises(DataError, match="shards of other data"):
+        invoke("tokenize", "tiny", f"data.source={second}", "--out", out)
+    assert batch_hashes(out) == batch_hashes(first)
+
+
 def test_the_cache_follows_a_changed_file_and_stays_bounded(tmp_path, monkeypatch):
     monkeypatch.setenv("SLOTSTACK_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(chunks, "_IN_MEMORY_BYTES", 0)
