@@ -2,7 +2,7 @@
 
 It needs Debian's slurmctld, slurmd, slurm-client and munge. As root, in namespaces of its own:
 
-    unshare --net --mount --pid --fork --mount-proc python tests/deployment/slurm.py
+    unshare --net --mount --uts --pid --fork --mount-proc python tests/deployment/slurm.py
 """
 
 import os
@@ -16,6 +16,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from helpers import assert_same_run, sentences, small, torchrun, wait_until, write_jsonl
+from two_hosts import NET, build_network
 
 ROOT = Path(__file__).parents[2]
 SETTINGS = (
@@ -26,7 +27,7 @@ SETTINGS = (
 )
 CONFIGURATION = """
 ClusterName=test
-SlurmctldHost={host}(10.77.0.1)
+SlurmctldHost=login
 SlurmUser=root
 AuthInfo=socket={home}/munge,cred_expire=10
 StateSaveLocation={home}
@@ -39,9 +40,7 @@ SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
 DefMemPerCPU=100
 GresTypes=gpu
-NodeName=DEFAULT NodeHostname={host} NodeAddr=10.77.0.1 CPUs=1 RealMemory=8000 Gres=gpu:8
-NodeName=localhost Port=17001
-NodeName=second Port=17002
+NodeName=host[1-2] CPUs=1 RealMemory=8000 Gres=gpu:8
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
 
@@ -52,10 +51,12 @@ def call(*command, **options):
 
 def start_slurm(home):
     assert os.getpid() == 1, "use unshare, so that the daemons end with this script"
-    for command in ("link set lo up", "addr add 10.77.0.1/24 dev lo"):
-        call("ip", *command.split())
-    host = socket.gethostname()
-    (home / "slurm.conf").write_text(CONFIGURATION.format(host=host, home=home))
+    build_network()
+    socket.sethostname("login")
+    names = f"127.0.0.1 localhost\n{NET}.100 login\n{NET}.1 host1\n{NET}.2 host2\n"
+    (home / "hosts").write_text(names)
+    call("mount", "--bind", home / "hosts", "/etc/hosts")
+    (home / "slurm.conf").write_text(CONFIGURATION.format(home=home))
     for number in range(8):  # devices that Slurm can hand out as GPUs
         os.mknod(home / f"gpu{number}", stat.S_IFCHR, os.makedev(1, 3))
     (home / "gres.conf").write_text(f"Name=gpu File={home}/gpu[0-7]\n")
@@ -69,8 +70,10 @@ def start_slurm(home):
         "seed-file": "seed",
     }
     call("munged", "--force", *(f"--{option}={home}/{name}" for option, name in files.items()))
-    for daemon in (["slurmctld"], ["slurmd", "-N", "localhost"], ["slurmd", "-N", "second"]):
-        subprocess.run([*daemon, "-L", home / f"{daemon[-1]}.log"], check=True)
+    subprocess.run(["slurmctld", "-L", home / "controller.log"], check=True)
+    for host in ("host1", "host2"):
+        inside = "nsenter", f"--net=/run/netns/{host}", "unshare", "--uts", "sh", "-c"
+        subprocess.run([*inside, f"hostname {host} && slurmd -L {home}/{host}.log"], check=True)
     wait_until(lambda: call("sinfo", "-h", "-o", "%D %t") == "2 idle", seconds=60)
 
 
@@ -100,7 +103,7 @@ def main(home):
     start_slurm(home)
     source = write_jsonl(home / "corpus.jsonl", sentences(1500))
     job = submit(home, "run", *small("-", source, *SETTINGS))
-    wait_until(lambda: call("squeue", "-h", "--steps", "-j", job))
+    wait_until(lambda: f"{job}.0" in call("squeue", "-h", "--steps", "-j", job))
     call("scancel", "--batch", "--signal=USR1", job)  # while the launch is still starting
     wait_until(lambda: has_ended(job), seconds=1800)
     state, restarts, _ = job_state(job)
