@@ -146,17 +146,22 @@ class CheckpointStore:
         finished = self.steps()
         if any(self.remove(step) for step in self._begun_steps() if step not in finished):
             return True
+        spare = [step for step in finished if step < (last_good or 0) and self._is_spare(step)]
+        free = self._folder.free_bytes() + len(spare) * size
+        if not (last_good and spare) or free < size + _SPARE_BYTES:
+            return False
         try:
-            older = [step for step in finished if step < (last_good or 0)]
-            spare = [step for step in older if not self.manifest(step).permanent]
-            free = self._folder.free_bytes() + len(spare) * size
-            if not (last_good and spare) or free < size + _SPARE_BYTES:
-                return False
             self.read(last_good)  # it may be the only one left, so it has to be sound
         except CheckpointError:
             return False
         log.warning("the disk is full, so the checkpoint of step %d is removed", spare[0])
         return self.remove(spare[0])
+
+    def _is_spare(self, step: int) -> bool:
+        try:
+            return not self.manifest(step).permanent
+        except CheckpointError:  # a damaged one is left for its owner to look at
+            return False
 
     def read(self, step: int, files: tuple[str, ...] = TENSOR_FILES) -> Checkpoint:
         """Verify a checkpoint, and map it from disk rather than copy it into memory."""

@@ -117,7 +117,10 @@ def stop_and_compare(run, processes, folder, source):
 
 
 def shared(folder, source):
-    """The run is in a bucket. A host joins late as rank 0, is lost, and is replaced."""
+    """The run is in a bucket. A host joins late as rank 0, is lost, and is replaced.
+
+    The replacement is then shut down in good order.
+    """
     with S3Server(f"{NET}.100") as s3, ExitStack() as stack:
         run = RunFolder(f"{s3.new_bucket()}/run")
         arguments = small(run.url, source, *SETTINGS)
@@ -130,13 +133,16 @@ def shared(folder, source):
         saves_again(run, 1, first)
         replacement = stack.enter_context(node(1, folder, arguments))
         saves_again(run, 2, first)
-        output = stop_and_compare(run, [first, replacement], folder, source)
+        replacement.terminate()
+        saves_again(run, 1, first)
+        output = stop_and_compare(run, [first], folder, source)
         assert output.count("the unigram prior alone") == 1  # it began only once
 
 
 def unshared(folder, source):
     """The run is on the first host's disk. It stays there, and no other host begins it anew."""
     run, arguments = RunFolder(f"{folder}/host{ENDPOINT}/run"), small("run", source, *SETTINGS)
+    train(folder / "host2/run", source, *SETTINGS, "run.stop_at_step=1")  # an early try there
     with node(ENDPOINT, folder, arguments) as first:
         saves_again(run, 1, first)
         with node(2, folder, arguments) as late:
@@ -144,7 +150,7 @@ def unshared(folder, source):
             stop_and_compare(run, [first, late], folder, source)
     with started(arguments, cwd=folder / "host2") as alone:
         assert "which has not joined" in alone.communicate()[0]
-    assert not metrics(folder / "host2/run")
+    assert len(metrics(folder / "host2/run")) == 1
 
 
 if __name__ == "__main__":

@@ -60,6 +60,7 @@ def train(
     nproc: Nproc = None,
     nnodes: Annotated[str, typer.Option(help="Hosts: N, or MIN:MAX if they come and go.")] = "1",
     rdzv_endpoint: Annotated[str | None, typer.Option(help="HOST:PORT, where they meet.")] = None,
+    max_restarts: Annotated[int, typer.Option(min=0, help="On several hosts.")] = 3,
 ) -> None:
     """Start a run, or resume it."""
     from ..trainer.config.job_file import load_job
@@ -69,7 +70,7 @@ def train(
     load_job(job, overrides or ())  # a mistake shows before any rank starts
     launch, ranks = ("slotstack.trainer.launch", [job, *(overrides or ())]), rank_count(nproc)
     if nnodes != "1":
-        raise typer.Exit(spawn(*launch, ranks, across_hosts(nnodes, rdzv_endpoint)))
+        raise typer.Exit(spawn(*launch, ranks, across_hosts(nnodes, rdzv_endpoint, max_restarts)))
     if ranks == 1:
         run_rank(job, overrides or ())
     raise typer.Exit(spawn(*launch, ranks))

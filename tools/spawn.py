@@ -16,21 +16,20 @@ from ..trainer.distributed import container
 from ..trainer.errors import JobError
 
 _ALONE = "--standalone", "--local-addr=127.0.0.1"
-_RESTARTS = 3  # each lost host takes one
 
 
 def rank_count(asked: int | None) -> int:
     return asked or max(1, torch.cuda.device_count())
 
 
-def across_hosts(nnodes: str, endpoint: str | None) -> list[str]:
+def across_hosts(nnodes: str, endpoint: str | None, restarts: int) -> list[str]:
     """Return torchrun's options for a launch on several hosts, which may come and go."""
     if not re.fullmatch(r"[1-9]\d*(:[1-9]\d*)?", nnodes) or not endpoint:
         raise JobError("several hosts need --nnodes N or MIN:MAX, and --rdzv-endpoint HOST:PORT")
     # Or a host that joins late would wait for an address that only the first round is given.
     os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}", "--rdzv-id=slotstack"]
-    return [f"--nnodes={nnodes}", f"--max-restarts={_RESTARTS}", *rendezvous]
+    return [f"--nnodes={nnodes}", f"--max-restarts={restarts}", *rendezvous]
 
 
 def spawn(module: str, arguments: Sequence[str], ranks: int, hosts: Sequence[str] = _ALONE) -> int:

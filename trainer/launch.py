@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 from ..data.cache import cache_folder
-from ..data.errors import CacheError
+from ..data.errors import CacheError, Outage
 from .errors import EXPLAINED, exit_code
 
 
@@ -45,6 +45,8 @@ def run_rank(job_name: str, overrides: Sequence[str]) -> NoReturn:
         ranks = Ranks(job.run.hang_minutes, precedence(job.run.dir))
         train(job, ranks, launched)
         ranks.close()
+        if ranks.is_left_behind:  # torchrun starts the ranks again only after a failure
+            raise Outage("another host was told to stop; torchrun goes on without it if it can")
 
     as_rank(work)
 

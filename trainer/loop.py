@@ -41,7 +41,7 @@ def _report_if_finished(job: Job) -> bool:
         log.info("%s is finished; there is nothing to train", job.run.dir)
         if run_id := folder.notes().get("wandb_id"):  # it may have been offline, or cut short
             warning, wandb = current_status(folder).warning, WandbMirror(job, folder)
-            wandb.start(run_id, read_rows(folder), only_online=True)
+            wandb.start(run_id, read_rows(folder), job.train.steps, only_online=True)
             wandb.close(_WANDB_SECONDS, has_failed=False, warning=warning)
         return True
 

@@ -12,6 +12,7 @@ from ...trainer.config.job import Job
 from ...trainer.config.job_file import job_from, parse_overrides
 from ...trainer.errors import JobError, storage_errors
 from ...trainer.monitoring.metrics import METRICS_FILE, MetricsLog
+from ...trainer.monitoring.wandb_mirror import new_run_id
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.status import Status, write_status
 
@@ -69,7 +70,7 @@ def branch(
         permanent=job.is_milestone(manifest.step),
     )
 
-    notes.pop("wandb_id", None)
+    notes["wandb_id"] = new_run_id()
     notes["branched_from"] = {"run": old.run.dir, "step": manifest.step}
     with storage_errors(to):
         child = RunFolder(to)

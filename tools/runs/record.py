@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...trainer.config.job import Job
-from ...trainer.config.job_file import JOB_FILE, load_job
+from ...trainer.config.job_file import JOB_FILE, is_whole, load_job
 from ...trainer.errors import JobError, storage_errors
 from ...trainer.monitoring.dumps import VALIDATION_FILE, read_dump
 from ...trainer.monitoring.metrics import Row, read_rows
@@ -26,8 +26,8 @@ class Record:
     def of(cls, run: str) -> "Record":
         with storage_errors(run):
             folder = RunFolder(run)
-            status, notes = current_status(folder), folder.notes()
-            if "versions" not in notes:  # the last of them
+            status = current_status(folder)
+            if not is_whole(folder.read(JOB_FILE)):
                 raise JobError(
                     f"{folder.url}/{JOB_FILE} is damaged; resuming the run writes it anew"
                 )
@@ -36,7 +36,7 @@ class Record:
                 folder,
                 status,
                 load_job(run),
-                notes,
+                folder.notes(),
                 read_dump(folder, VALIDATION_FILE),
                 read_rows(folder),
             )

@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import re
 import reprlib
 import typing
 from collections.abc import Sequence
@@ -56,8 +57,7 @@ def _of_run(url: str) -> dict[str, Any] | None:
         return None
     with storage_errors(url):
         content, store = Folder(url).read(JOB_FILE) or b"", CheckpointStore(Folder(url))
-        # Its notes come last. Without them it was cut short, and defaults would fill the gap.
-        if b"\nrecorded:" in content:
+        if is_whole(content):  # or defaults would fill the gap
             flat = _settings(content, f"{url}/{JOB_FILE}")[0]
         elif steps := store.steps():
             log.warning("%s/%s is missing or cut short; using the checkpoint's", url, JOB_FILE)
@@ -65,6 +65,11 @@ def _of_run(url: str) -> dict[str, Any] | None:
         else:
             raise JobError(f"{url} is not a run: it has no whole {JOB_FILE}")
     return flat | {"run.dir": url, "run.stop_at_step": None}
+
+
+def is_whole(content: bytes | None) -> bool:
+    """Say whether a run's job.yaml has the list of versions that comes at its end."""
+    return bool(content and re.search(rb"\n\s+versions:", content))
 
 
 def job_from(flat: dict[str, Any]) -> Job:

@@ -33,6 +33,7 @@ class Ranks:
     def __init__(self, hang_minutes: float = RunSettings.hang_minutes, precedence: int = 0) -> None:
         """Connect to the others. Of several hosts, that of the highest precedence has rank 0."""
         self.watchdog, self._excepthook = Watchdog(hang_minutes), sys.excepthook
+        self.is_left_behind = False
         try:
             self._connect(precedence)
         except BaseException:
@@ -64,6 +65,15 @@ class Ranks:
     @property
     def is_rank0(self) -> bool:
         return self.rank == 0
+
+    @property
+    def spans_hosts(self) -> bool:
+        return self.world_size > hardware.ranks_on_host()
+
+    def find_who_leaves(self, is_signalled: bool) -> None:
+        """Set `is_left_behind` if a signal has stopped the job, and none came to this host."""
+        host = os.environ.get("GROUP_RANK")
+        self.is_left_behind = (host, True) not in self.all_gather((host, is_signalled))
 
     def run_on_rank0(self, action: Callable[[], T], may_be_slow: bool = False) -> T:
         """Run an action on rank 0, and give every rank its result or raise its error on all.

@@ -2,7 +2,9 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
@@ -19,6 +21,10 @@ from .spikes import largest_gradient
 log = logging.getLogger(__name__)
 
 _SPIKE_COLUMNS = ("step", "grad_norm", "usual_norm", "loss", "largest in", "worst sequence")
+
+
+def new_run_id() -> str:
+    return uuid.uuid4().hex[:16]
 
 
 def chosen_mode(job: Job) -> Any:
@@ -51,15 +57,16 @@ class WandbMirror:
         self._dumps: dict[int, Dump] = {}  # diagnostics that wait for their rows, by step
         self._spikes: dict[int, Dump] = {}
 
-    def start(self, run_id: str, rows: Sequence[Row], only_online: bool = False) -> None:
-        """Open the run, whose record so far is these complete rows."""
+    def start(self, run_id: str, rows: Sequence[Row], last: int, only_online: bool = False) -> None:
+        """Open the run, whose rows are complete and final up to the step `last`."""
+        rows = [row for row in rows if row["step"] <= last]
 
         def task() -> None:
             try:
                 os.environ.setdefault("WANDB_SILENT", "true")
                 mode = chosen_mode(self._job)
                 if mode == "online" or (mode != "disabled" and not only_online):
-                    self._open(run_id, mode, rows)
+                    self._open(run_id, mode, rows, last)
             except Exception as error:
                 log.warning("wandb gave up, and training goes on without it: %s", error)
 
@@ -85,6 +92,10 @@ class WandbMirror:
         if not self._writer.close(seconds):
             log.warning("wandb is behind; run the same command again to send the rest")
 
+    def abandon(self) -> None:
+        """Send no more, not even an exit code, as the wandb run is another launch's now."""
+        self._writer.close(seconds=0)
+
     def _submit(self, task: Callable[[], object]) -> None:
         self._writer.submit(lambda: self._run and task())
 
@@ -93,8 +104,9 @@ class WandbMirror:
         values = {key: value for key, value in row.items() if not isinstance(value, str)}
         dump = self._dumps.pop(step, None)
         if step > self._last_sent:
-            values |= _diagnostics(dump) if dump else {}
-            values |= self._spike_table(step) if step in self._spikes else {}
+            with _only_warning():
+                values |= self._spike_table(step) if step in self._spikes else {}
+                values |= _diagnostics(dump) if dump else {}
             self._run.log(values, step=step + self._offset, commit=True)
             self._last_sent = step
 
@@ -104,10 +116,10 @@ class WandbMirror:
         rows = [_spike_row(dump) for step, dump in self._spikes.items() if step <= until]
         return {"spikes": wandb.Table(columns=list(_SPIKE_COLUMNS), data=rows)}
 
-    def _open(self, run_id: str, mode: Any, rows: Sequence[Row]) -> None:
+    def _open(self, run_id: str, mode: Any, rows: Sequence[Row], last: int) -> None:
         import wandb
 
-        self._end_service, last = wandb.teardown, rows[-1]["step"] if rows else 0
+        self._end_service = wandb.teardown
         try:
             run = self._open_online(run_id, last) if mode == "online" else None
         except wandb.Error as error:
@@ -125,8 +137,9 @@ class WandbMirror:
         run.config.update(self._job.model_dump(), allow_val_change=True)
         run.define_metric("*", step_metric="step")
         self._run = run
-        self._spikes = self._stored(SPIKES, 0, last)
-        self._dumps = self._stored(DIAGNOSTICS, self._last_sent, last)
+        with _only_warning():
+            self._spikes = self._stored(SPIKES, 0, last)
+            self._dumps = self._stored(DIAGNOSTICS, self._last_sent, last)
         for row in rows:
             self._send(row)
 
@@ -182,6 +195,15 @@ class WandbMirror:
         except wandb.Error:
             wandb.teardown()  # or its service would go on holding the id
             raise
+
+
+@contextmanager
+def _only_warning() -> Iterator[None]:
+    """Let no picture cost a row, as a later launch sends only what follows wandb's last."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("wandb goes without a picture or a table: %s", error)
 
 
 def _diagnostics(dump: Dump) -> Row:

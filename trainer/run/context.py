@@ -92,6 +92,8 @@ class Run:
         reason = self.stop.name.lower().replace("_", " ")
         with self._stack, self._time_for_storage():
             self.ranks.run_on_rank0(lambda: self.recorder.finish(self.step, reason, self.error))
+            if self.stop == Stop.SIGNAL and self.step < self.job.train.steps:
+                self.ranks.find_who_leaves(self._signalled)
 
     def _open(self) -> None:
         ranks = self.ranks
@@ -108,10 +110,9 @@ class Run:
             self.engine.load_optimizer(self._start.checkpoint if self._start else None)
         if not self._replay_from:
             self._catch_signals()
-            ranks.run_on_rank0(lambda: self._take_folder(statistics))
-            host = ranks.broadcast_object(socket.gethostname())
-            if not ranks.is_rank0:
-                note_host(self.job.run.dir, host)
+            host, owner = ranks.run_on_rank0(lambda: self._take_folder(statistics))
+            if ranks.spans_hosts and not ranks.is_rank0:
+                note_host(self.job.run.dir, host, owner)
         self._start = None  # its checkpoint is mapped from files that pruning will remove
 
     def _find_start(self) -> tuple[Job, int, int, Tokenizer, SpikeDetector]:
@@ -143,8 +144,8 @@ class Run:
     def _on_signal(self, *_: object) -> None:
         self._signalled = True
 
-    def _take_folder(self, statistics: CorpusStatistics | None) -> None:
-        """Start to write. Up to here, a launch has changed nothing."""
+    def _take_folder(self, statistics: CorpusStatistics | None) -> tuple[str, str]:
+        """Start to write, which a launch has not done up to here. Return its host and its name."""
         assert self._start and self._lock
         notes, stack = self._notes(statistics), self._stack.enter_context(ExitStack())
         self.recorder = FolderRecorder(stack, self._start, self._lock, self.spikes, notes)
@@ -155,6 +156,7 @@ class Run:
             log.info("the unigram prior alone has val_loss %.4f", notes["unigram_val_loss"])
         if self._start.changes:
             log.info("changed since then: %s", ", ".join(self._start.changes))
+        return socket.gethostname(), self._lock.status.owner
 
     def _notes(self, statistics: CorpusStatistics | None) -> dict[str, Any]:
         """Return what job.yaml records beside the settings."""

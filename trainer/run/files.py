@@ -1,10 +1,10 @@
 """A launch keeps its run's small files in memory too, and writes any that is missing again."""
 
 import time
-import uuid
 
 from ..monitoring.dumps import DIAGNOSTICS, SPIKES, VALIDATION_FILE, DumpWriter, encoded, read_dump
 from ..monitoring.metrics import METRICS_FILE, MetricsLog, Row
+from ..monitoring.wandb_mirror import new_run_id
 from .folder import RunFolder
 from .start import Start
 
@@ -16,7 +16,7 @@ class RunFiles:
         """Write the files as they stood at the start's step."""
         self._folder, self._train = folder, start.job.train
         earlier = folder.notes(start.checkpoint) if start.checkpoint else {}
-        self.notes = {"wandb_id": uuid.uuid4().hex[:16]} | earlier | notes
+        self.notes = {"wandb_id": new_run_id()} | earlier | notes
         self._description = folder.describe(
             start.job, start.source.record, start.tokenizer, self.notes
         )

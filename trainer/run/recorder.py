@@ -102,11 +102,13 @@ class FolderRecorder(Recorder):
             self._files = files = RunFiles(folder, start, notes)
         stack.callback(files.dumps.close, seconds=5)
         lock.every_minute = files.publish_in_background
-        self._saver = Saver(folder, job.checkpoint, saved, self._on_saved, self._on_failed_save)
+        self._saver = Saver(
+            folder, job.checkpoint, start.step, saved, self._on_saved, self._on_failed_save
+        )
         stack.callback(self._saver.close)
         self._update_status({key: value for row in start.rows for key, value in row.items()})
-        complete = [row for row in files.rows if row["step"] < start.step or self._is_complete()]
-        self._wandb.start(files.notes["wandb_id"], complete)
+        last_complete = start.step if self._is_complete() else start.step - 1
+        self._wandb.start(files.notes["wandb_id"], files.rows, last_complete)
         self._progress = Progress(start.step, job.train.steps, job.train.batch_tokens)
         stack.callback(self._progress.close)
         peak = peak_flops(notes["device"])
@@ -202,8 +204,9 @@ class FolderRecorder(Recorder):
         if self._lock.loss:
             raise self._lock.loss
         self._mirror_last_row()
-        if error := self._saver.error() or self._publish() or error:
-            error = type(error)(f"{error}. The run can be resumed {self._saver.resume_point()}")
+        if errors := [*filter(None, (error, self._saver.error() or self._publish()))]:
+            causes, where = "; ".join(map(str, errors)), self._saver.resume_point()
+            error = type(errors[0])(f"{causes}. The run can be resumed {where}")
         elif step < self._job.train.steps or self.lacks_validation():
             message = f"stopped at step {step} ({stop_reason}); run the same command to resume"
             self._lock.update(state="stopped", message=message)
@@ -247,8 +250,11 @@ class FolderRecorder(Recorder):
             self._wandb.log(self._files.rows[-1])
 
     def _close_wandb(self) -> None:
+        if self._lock.loss:
+            self._wandb.abandon()
+            return
         status = self._lock.status
-        if self._has_failed and not self._lock.loss:
+        if self._has_failed:
             self._wandb.alert("The run has ended early", status.message)
         self._wandb.close(self._wandb_seconds, self._has_failed, status.warning)
 

@@ -37,11 +37,13 @@ class Saver:
         self,
         folder: RunFolder,
         settings: CheckpointSettings,
+        step: int,
         saved_step: int | None,
         on_saved: Callable[[int], None],
         on_failure: Callable[[str], None],
     ) -> None:
-        self._saved_step = saved_step
+        """Begin at a step. It is past `saved_step` if it comes from this machine's unsent copy."""
+        self._taken_up_step, self._saved_step = step, saved_step
         self._unsent_step: int | None = None  # of the copy on this machine, if an upload failed
         self.failure: Exception | None = None  # of the latest attempt
         self.is_last_chance = False  # whether the latest save is the one at the bound
@@ -144,7 +146,8 @@ class Saver:
         if unsent := self._folder.unsent:
             step = checkpoint.manifest.step
             try:
-                unsent.write(checkpoint)
+                if step != self._taken_up_step:  # writing that anew would first remove it
+                    unsent.write(checkpoint)
                 self._unsent_step = step
                 unsent.clear(but=step)
             except OSError as error:

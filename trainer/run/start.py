@@ -17,8 +17,8 @@ from ...data.tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
 from ...model.catalog import build
 from ..config.changes import continuation, stored_job
 from ..config.job import Job
-from ..config.job_file import JOB_FILE
-from ..monitoring.dumps import VALIDATION_FILE
+from ..config.job_file import JOB_FILE, is_whole
+from ..monitoring.dumps import VALIDATION_FILE, read_dump
 from ..monitoring.metrics import Row, read_rows
 from .folder import RunFolder
 from .hosts import refuse_if_kept_elsewhere
@@ -59,7 +59,9 @@ def is_finished(job: Job, folder: RunFolder) -> bool:
     if not status or status.state != "done" or status.step not in folder.checkpoints.steps():
         return False
     last_steps = [row["step"] for row in read_rows(folder)[-1:]]
-    if last_steps != [status.step] or not {JOB_FILE, VALIDATION_FILE} <= {*folder.names()}:
+    if last_steps != [status.step] or not read_dump(folder, VALIDATION_FILE):
+        return False
+    if not is_whole(folder.read(JOB_FILE)):
         return False
     try:
         manifest = folder.checkpoints.read(status.step).manifest
@@ -72,6 +74,7 @@ def is_finished(job: Job, folder: RunFolder) -> bool:
 
 
 def find_start(job: Job, folder: RunFolder) -> Start:
+    refuse_if_kept_elsewhere(folder)
     if checkpoint := folder.unsent_checkpoint():
         log.info("taking up step %d, which this machine could not upload", checkpoint.manifest.step)
         saved_step = max(folder.checkpoints.steps(), default=None)
@@ -83,7 +86,6 @@ def find_start(job: Job, folder: RunFolder) -> Start:
             f"{folder.url} saved step {status.last_checkpoint} and now has no sound "
             "checkpoint; restore one, or set another run.dir to start over"
         )
-    refuse_if_kept_elsewhere(folder)
     folder.check_is_ours()
     return fresh_start(job, folder)
 

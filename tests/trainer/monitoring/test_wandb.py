@@ -10,12 +10,23 @@ import sys
 
 import pytest
 from fake_wandb import FakeWandb
-from helpers import at_steps, invoke, kill_all, metrics, small, started, train, wait_until
+from helpers import (
+    at_steps,
+    invoke,
+    kill_all,
+    metrics,
+    small,
+    started,
+    train,
+    train_here,
+    wait_until,
+)
 
 from slotstack.trainer.distributed.engine import Gradient
 from slotstack.trainer.errors import Diverged
 from slotstack.trainer.monitoring.spikes import SpikeDetector
 from slotstack.trainer.run.folder import RunFolder
+from slotstack.trainer.run.status import Status, write_status
 from slotstack.trainer.validation import Validator
 
 ONLINE, OFFLINE = "wandb.mode=auto", "wandb.mode=offline"
@@ -78,7 +89,8 @@ def test_offline_logs_can_be_synced_and_gone_on_from(service, corpus, tmp_path):
     for folder in sorted(
         tmp_path.glob("wandb/offline-run-*"), key=lambda path: path.stat().st_mtime
     ):
-        subprocess.run([sys.executable, "-m", "wandb", "sync", folder], check=True, timeout=100)
+        sync = [sys.executable, "-m", "wandb", "sync", folder]
+        subprocess.run(sync, check=True, cwd=tmp_path, timeout=100)
     train(tmp_path, corpus, ONLINE)
     assert_mirrors(stored(service, tmp_path), tmp_path)
 
@@ -92,6 +104,41 @@ def test_rows_that_a_kill_left_unsent_are_sent(service, corpus, tmp_path):
     wait_until(lambda: "failed" in invoke("status", tmp_path))
     train(tmp_path, corpus, *long, f"run.stop_at_step={len(metrics(tmp_path)) + 3}")
     assert_mirrors(stored(service, tmp_path), tmp_path)
+
+
+def test_rows_that_only_wandb_has_are_kept(service, corpus, tmp_path):
+    train(tmp_path, corpus, ONLINE, "run.stop_at_step=9")
+    (tmp_path / "checkpoints/step_00000009/record.zip").unlink()
+    (tmp_path / "metrics.jsonl").unlink()
+    train(tmp_path, corpus, ONLINE)
+    assert [row["step"] for row in stored(service, tmp_path).history] == list(range(1, 21))
+
+
+def test_a_dump_that_cannot_be_read_costs_no_row(service, corpus, tmp_path, monkeypatch):
+    train(tmp_path, corpus, "run.stop_at_step=9")
+    monkeypatch.setattr("slotstack.trainer.monitoring.wandb_mirror.read_dumps", lambda *_: 1 / 0)
+    train(tmp_path, corpus, ONLINE)
+    assert_mirrors(stored(service, tmp_path), tmp_path)
+
+
+def test_a_branch_has_one_wandb_run_with_its_parents_history(service, corpus, tmp_path):
+    train(tmp_path / "parent", corpus, "run.stop_at_step=7")
+    invoke("branch", tmp_path / "parent", "--to", child := tmp_path / "child", ONLINE)
+    with at_steps({8: lambda: 1 / 0}), pytest.raises(ZeroDivisionError):
+        train_here(child)
+    train_here(child)
+    (mirror,) = service.runs.values()
+    assert_mirrors(mirror, child)
+
+
+@pytest.mark.slow
+def test_a_launch_that_has_lost_its_run_does_not_end_it_in_wandb(service, corpus, tmp_path):
+    long = "train.steps=40000", "data.passes=100", ONLINE
+    with started(small(tmp_path, corpus, *long), **service.environment) as process:
+        wait_until(lambda: service.runs and len(metrics(tmp_path)) > 30, process)
+        write_status(RunFolder(str(tmp_path)), Status("running", 0, 1, owner="another"))
+        assert "took over" in process.communicate(timeout=100)[0]
+    assert (stored(service, tmp_path).exit_code, stored(service, tmp_path).alerts) == (None, [])
 
 
 def test_a_row_waits_for_its_validation(service, corpus, tmp_path):

@@ -21,7 +21,7 @@ from helpers import (
 
 from slotstack.checkpoints import store
 from slotstack.data.errors import DataError, Outage
-from slotstack.trainer.errors import JobError, RunFailed
+from slotstack.trainer.errors import Diverged, JobError, RunFailed
 from slotstack.trainer.run.folder import RunFolder
 from slotstack.trainer.run.status import read_status
 
@@ -101,13 +101,16 @@ def test_metrics_that_no_checkpoint_has_leave_a_gap_and_no_wrong_number(
     assert json.dumps(compared).count('"val_loss"') > 2
 
 
-@pytest.mark.parametrize("lost", ["checkpoints/step_00000020/model.safetensors", *SIDE_FILES])
-def test_a_finished_run_that_has_lost_something_is_finished_again(tmp_path, corpus, unbroken, lost):
+@pytest.mark.parametrize("kept", [0, 0.25, 0.85])
+@pytest.mark.parametrize(
+    "lost",
+    ["checkpoints/step_00000020/model.safetensors", "metrics.jsonl", "job.yaml", "validation.json"],
+)
+def test_a_finished_run_that_has_lost_something_is_finished_again(tmp_path, unbroken, lost, kept):
     run = shutil.copytree(unbroken, tmp_path / "run")
-    if lost == "source.json":  # it is needed only to train on
-        (run / "job.yaml").unlink()
-    DAMAGE["cut short" if "/" in lost else "removed"](run / lost)
-    train(run, corpus)
+    content = (run / lost).read_bytes()
+    (run / lost).write_bytes(content[: int(kept * len(content))])
+    train_here(run)
     assert_whole(run, unbroken)
     assert checkpoint(run).manifest.step == 20
 
@@ -144,6 +147,12 @@ def test_a_full_disk_shows_in_the_status_and_stops_the_run_at_two_intervals(smal
         train(run, corpus, *LONG)
     status = read_status(RunFolder(str(run)))
     assert (status.state, status.step, steps(run)) == ("failed", 20, [5, 10])
+
+
+def test_a_failed_save_does_not_hide_a_divergence(tmp_path, corpus, monkeypatch):
+    monkeypatch.setattr("slotstack.checkpoints.folder.Folder.free_bytes", lambda _: 0)
+    with pytest.raises(Diverged, match=r"not finite.*could not save step 2"):
+        train(tmp_path, corpus, "optimizer.lr=1e30", "checkpoint.every_steps=2")
 
 
 def test_the_clock_bounds_unsaved_work_too(tmp_path, corpus, monkeypatch):
