@@ -105,10 +105,12 @@ def main(home):
     job = submit(home, "run", *small("-", source, *SETTINGS))
     wait_until(lambda: f"{job}.0" in call("squeue", "-h", "--steps", "-j", job))
     call("scancel", "--batch", "--signal=USR1", job)  # while the launch is still starting
+    wait_until(lambda: has_ended(job) or job_state(job)[1] >= 3, seconds=900)
+    call("scontrol", "update", f"JobId={job}", "TimeLimit=60")
     wait_until(lambda: has_ended(job), seconds=1800)
     state, restarts, _ = job_state(job)
     log = (home / "run.log").read_text()
-    assert state == "COMPLETED" and restarts >= 2 and log.count("(request)") == restarts, log
+    assert state == "COMPLETED" and restarts >= 3 and log.count("(request)") == restarts, log
     torchrun(small(home / "unbroken", source, *SETTINGS), 2)
     assert_same_run(home / "run", home / "unbroken")
     print(f"after {restarts} requeues, the run ended bit for bit as an unbroken one")
