@@ -41,12 +41,20 @@ def file_digest(path: Path | str) -> str:
         return hashlib.file_digest(content, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
 
 
+def _entry(kind: str, key: str) -> Path:
+    return cache_path(kind) / xxhash.xxh3_128_hexdigest(key.encode())
+
+
+def is_cached(kind: str, key: str) -> bool:
+    return _entry(kind, key).exists()
+
+
 def cached(kind: str, key: str, make: Callable[[Path], object]) -> Path:
     """Return the file that `make` writes for this key. Open it at once: it may be evicted later.
 
     A file that does not match its checksum is made again.
     """
-    path = cache_folder(kind) / xxhash.xxh3_128_hexdigest(key.encode())
+    path = cache_folder(kind) / _entry(kind, key).name
     checksum = cache_folder("locks") / path.name  # it is also the file's lock
     with ExitStack() as stack:
         try:

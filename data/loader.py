@@ -6,6 +6,7 @@ from functools import partial
 from .order.corpus import Corpus
 from .order.held_out import CorpusStatistics, Validation, corpus_statistics, hold_out
 from .order.stream import Cursor, Order, TrainingBatch, training_batches
+from .order.validation_set import ValidationSet
 from .prefetch import Prefetcher
 from .settings import DataSettings
 from .sources.listing import Source
@@ -20,10 +21,15 @@ class Loader:
     """A loader starts reading at once. Ask it for `held_out` first, and then for batches."""
 
     def __init__(
-        self, source: Source, settings: DataSettings, tokenizer: Tokenizer, order: Order
+        self,
+        source: Source,
+        settings: DataSettings,
+        tokenizer: Tokenizer,
+        order: Order,
+        stored: ValidationSet | None,
     ) -> None:
         depth = min(_AHEAD_BATCHES, max(1, _AHEAD_TOKENS // (order.rows * settings.context)))
-        self._items = Prefetcher(partial(_read, source, settings, tokenizer, order), depth)
+        self._items = Prefetcher(partial(_read, source, settings, tokenizer, order, stored), depth)
 
     def held_out(self) -> tuple[Validation, CorpusStatistics | None]:
         """Return the validation set and, at the start of the data only, the statistics."""
@@ -41,9 +47,13 @@ class Loader:
 
 
 def _read(
-    source: Source, settings: DataSettings, tokenizer: Tokenizer, order: Order
+    source: Source,
+    settings: DataSettings,
+    tokenizer: Tokenizer,
+    order: Order,
+    stored: ValidationSet | None,
 ) -> Iterator[tuple[Validation, CorpusStatistics | None] | TrainingBatch]:
     corpus = Corpus(source, settings, tokenizer)
-    validation = hold_out(corpus)
+    validation = hold_out(corpus, stored)
     yield validation, corpus_statistics(corpus, validation) if order.cursor == Cursor() else None
     yield from training_batches(corpus, validation, order)

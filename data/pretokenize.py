@@ -6,12 +6,11 @@ import fsspec
 from tqdm import tqdm
 
 from .errors import DataError
-from .formats import cut, shards
-from .formats.chunks import Chunk
+from .formats import shards
+from .formats.chunks import Chunk, Documents
 from .network import cancelling_pool
 from .order.corpus import Corpus
 from .sources.files import SourceFile
-from .tokenizer import Tokens
 
 _CHUNKS_AT_ONCE = 8
 
@@ -20,11 +19,15 @@ def write_shards(corpus: Corpus, url: str) -> int:
     """Write the shards that the folder lacks, and return how many that was."""
     settings, files = corpus.settings, corpus.source.files
     index = shards.Index(
-        source=corpus.source.record.model_dump(exclude={"name"}),
+        source=corpus.source.record.model_dump(
+            exclude={"name": True, "files": {"__all__": {"version"}}}
+        ),
         column=settings.column,
         text_documents=settings.text_documents,
         tokenizer=settings.tokenizer,
         tokenizer_fingerprint=corpus.tokenizer.fingerprint,
+        separator=settings.separator,
+        version=settings.version,
     )
     fs, folder = fsspec.url_to_fs(url)
     listed = fs.ls(folder, detail=False) if fs.exists(folder) else []
@@ -35,7 +38,11 @@ def write_shards(corpus: Corpus, url: str) -> int:
         fs.pipe_file(index_path, index.model_dump_json(indent=1).encode())
     elif shards.INDEX_FILE not in present:
         raise DataError(f"{url} holds other files; token shards need a folder of their own")
-    elif shards.Index.model_validate_json(fs.cat_file(index_path)) != index:
+    elif (stored := shards.Index.model_validate_json(fs.cat_file(index_path))) != index:
+        if stored == index.model_copy(update={"version": stored.version}):
+            raise DataError(
+                f"{url} was begun with data.version={stored.version}; set that to finish"
+            )
         raise DataError(f"{url} holds the shards of other data, or of another tokenizer")
 
     todo = [pair for pair in zip(index.shard_names(), files, strict=True) if pair[0] not in present]
@@ -43,11 +50,11 @@ def write_shards(corpus: Corpus, url: str) -> int:
     done = total - sum(file.size for _, file in todo)
     bar = tqdm(total=total, initial=done, unit="B", unit_scale=True, disable=None)
 
-    def tokenized(file: SourceFile) -> Iterator[list[Tokens]]:
-        chunks = cut(file, settings, corpus.tokenizer)
+    def tokenized(file: SourceFile) -> Iterator[Documents]:
+        chunks = corpus.chunks(file)
         for start in range(0, len(chunks), _CHUNKS_AT_ONCE):
             some = chunks[start : start + _CHUNKS_AT_ONCE]
-            yield from pool.map(Chunk.documents, some)
+            yield from pool.map(Chunk.read, some)
             bar.update(int(sum(chunk.stored_bytes for chunk in some)))
 
     with bar, cancelling_pool(_CHUNKS_AT_ONCE // 2) as pool:

@@ -22,12 +22,16 @@ class Purpose(IntEnum):
     MINIMAL_PAIRS = 7
     TREEBANK_SPLIT = 8
     MIXING = 9
+    OVERLAP = 10
 
 
 class SeededGenerator:
     def __init__(self, *key: int) -> None:
         # The length goes in because SeedSequence ignores trailing zeros.
         self._bits = np.random.PCG64(np.random.SeedSequence([len(key), *key]))
+
+    def bits(self, count: int) -> NDArray[np.uint64]:
+        return self._bits.random_raw(count)
 
     def uniform(self, count: int) -> NDArray[np.float64]:
         return (self._bits.random_raw(count) >> np.uint64(11)) * 2.0**-53

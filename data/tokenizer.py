@@ -2,9 +2,11 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -12,16 +14,18 @@ import tokenizers
 import xxhash
 from numpy.typing import NDArray
 
+from . import vocabulary
 from .errors import DataError, Outage
 from .network import retry
 from .probes import PROBES
-from .settings import CHARS, DataSettings
+from .settings import CHARS, VERSION, DataSettings
 
 Tokens = NDArray[np.integer[Any]]
 
 BYTES = "bytes"
 TOKENIZER_FILE = "tokenizer.json"
-_USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+USUAL_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_USUAL_STARTS = ("<|begin_of_text|>", "<|startoftext|>", "<s>", "<bos>", "[CLS]")
 _VOCAB_MULTIPLE = 64  # matrix units want it
 
 
@@ -30,13 +34,27 @@ class Tokenizer(ABC):
     end_of_text: int
     definition: bytes | None  # the contents of tokenizer.json, where there is one
     fingerprint: str
+    end_name = "<|endoftext|>"
+    possible_ends: Mapping[str, int] = MappingProxyType(
+        {}
+    )  # that other tools put between documents
 
     @abstractmethod
     def encode(self, texts: list[str]) -> list[Tokens]:
         """Return each text's ids. A special token's name is encoded as the text that it is."""
 
+    @property
     @abstractmethod
-    def _decode(self, ids: list[int]) -> bytes: ...
+    def spec(self) -> vocabulary.Spec:
+        """Return the contents of a tokenizer.json that gives the same ids."""
+
+    @property
+    @abstractmethod
+    def token_bytes(self) -> list[bytes]:
+        """Return the bytes that each id stands for."""
+
+    def _decode(self, ids: list[int]) -> bytes:
+        return b"".join(map(self.token_bytes.__getitem__, ids))
 
     def decode(self, ids: Iterable[int]) -> str:
         """Return the text, with end-of-text and probes shown by name."""
@@ -50,8 +68,12 @@ class Tokenizer(ABC):
         )
 
     def byte_count(self, ids: Tokens) -> int:
-        """Return the length in UTF-8 of the text that these ids stand for."""
-        return len(self._decode(ids[ids != self.end_of_text].tolist()))
+        """Return the length in UTF-8 of what the tokenizer has kept of a text."""
+        return int(self._byte_counts[ids].sum())
+
+    @cached_property
+    def _byte_counts(self) -> NDArray[np.int64]:
+        return np.array([len(each) for each in self.token_bytes])
 
     @property
     def probe_ids(self) -> dict[str, int]:
@@ -75,8 +97,13 @@ class ByteTokenizer(Tokenizer):
     def encode(self, texts: list[str]) -> list[Tokens]:
         return [np.frombuffer(text.encode(), np.uint8).astype(self.dtype) for text in texts]
 
-    def _decode(self, ids: list[int]) -> bytes:
-        return bytes(ids)
+    @property
+    def spec(self) -> vocabulary.Spec:
+        return vocabulary.spec_of_bytes()
+
+    @cached_property
+    def token_bytes(self) -> list[bytes]:
+        return [*(bytes([byte]) for byte in range(256)), b""]
 
 
 class CharTokenizer(Tokenizer):
@@ -100,8 +127,13 @@ class CharTokenizer(Tokenizer):
     def encode(self, texts: list[str]) -> list[Tokens]:
         return [self._ids[np.frombuffer(t.encode("ascii", "replace"), np.uint8)] for t in texts]
 
-    def _decode(self, ids: list[int]) -> bytes:
-        return bytes(self._ALPHABET[each] for each in ids)
+    @property
+    def spec(self) -> vocabulary.Spec:
+        return vocabulary.spec_of_characters(self._ALPHABET.decode(), {"`": "'", "\t": " "}, "?")
+
+    @cached_property
+    def token_bytes(self) -> list[bytes]:
+        return [*(bytes([byte]) for byte in self._ALPHABET), b""]
 
 
 BUILT_IN: dict[str, type[ByteTokenizer | CharTokenizer]] = {
@@ -110,47 +142,77 @@ BUILT_IN: dict[str, type[ByteTokenizer | CharTokenizer]] = {
 }
 
 
-class TrainedTokenizer(Tokenizer):
+class _Backend:
     """This runs a tokenizer.json, under `tokenizers` 0.23 or 1.x."""
 
-    def __init__(self, definition: bytes, end_of_text: str | None) -> None:
-        self.definition = definition
-        # Some files ask to cut or pad every text to a model's length.
-        spec = json.loads(definition) | {"truncation": None, "padding": None}
-        backend: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
+    def __init__(self, spec: vocabulary.Spec) -> None:
+        backend: Any = tokenizers.Tokenizer.from_str(json.dumps(vocabulary.repeatable(spec)))
         self._is_compiled = hasattr(backend, "compile")
         if self._is_compiled:
             backend = backend.compile()
         else:
             backend.encode_special_tokens = True
-        self._backend = backend
-        vocabulary = backend.get_vocab()
-        self.text_vocab_size = max(vocabulary.values()) + 1
-        candidates = (end_of_text,) if end_of_text else _USUAL_ENDS
-        ends = [vocabulary[name] for name in candidates if name in vocabulary]
-        if not ends:
+        self.tokenizer = backend
+
+    def encode(self, texts: list[str], dtype: np.dtype[Any]) -> list[Tokens]:
+        if self._is_compiled:
+            encodings = self.tokenizer.encode_batch(
+                texts, add_special_tokens=False, encode_special_tokens=True
+            )
+            return [np.from_dlpack(each.ids_dlpack).astype(dtype) for each in encodings]
+        encodings = self.tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        return [np.array(each.ids, dtype) for each in encodings]
+
+
+class TrainedTokenizer(Tokenizer):
+    def __init__(self, definition: bytes, end_of_text: str | None, version: int = VERSION) -> None:
+        self.definition, self._version = definition, version
+        self._spec = vocabulary.without_probes(json.loads(definition))
+        self._backend = _Backend(self._spec)
+        self._ids: dict[str, int] = self._backend.tokenizer.get_vocab()
+        self.text_vocab_size = max(self._ids.values()) + 1
+        candidates = (end_of_text,) if end_of_text else USUAL_ENDS
+        if not (ends := [name for name in candidates if name in self._ids]):
             raise DataError(
                 f"it has no token {' or '.join(candidates)}; "
                 "name its end-of-text token in data.end_of_text"
             )
-        self.end_of_text = ends[0]
-        identity = json.dumps([spec, self.end_of_text], sort_keys=True)
-        self.fingerprint = xxhash.xxh3_64_hexdigest(identity.encode())
+        self.end_name, self.end_of_text = ends[0], self._ids[ends[0]]
+        marks = (name for name in (*USUAL_ENDS, *_USUAL_STARTS) if name in self._ids)
+        self.possible_ends = {name: self._ids[name] for name in marks}
+        identity = [self._spec | {"truncation": None, "padding": None}, self.end_of_text]
+        self.fingerprint = xxhash.xxh3_64_hexdigest(json.dumps(identity, sort_keys=True).encode())
+
+    @property
+    def spec(self) -> vocabulary.Spec:
+        return self._spec
+
+    @cached_property
+    def token_bytes(self) -> list[bytes]:
+        return vocabulary.token_bytes(self._spec, self._ids)
 
     def encode(self, texts: list[str]) -> list[Tokens]:
-        if self._is_compiled:
-            encodings = self._backend.encode_batch(
-                texts, add_special_tokens=False, encode_special_tokens=True
-            )
-            return [np.from_dlpack(each.ids_dlpack).astype(self.dtype) for each in encodings]
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        return [np.array(each.ids, self.dtype) for each in encodings]
+        documents, end = self._backend.encode(texts, self.dtype), self.end_of_text
+        if self._version == 1 or not documents or end not in np.concatenate(documents):
+            return documents
+        # To some tokenizers, such as T5's, end-of-text is an ordinary piece too.
+        for number in (number for number, each in enumerate(documents) if end in each):
+            (ids,) = self._without_end.encode([texts[number]], self.dtype)
+            documents[number] = ids[ids != end]  # it may also stand for what is unknown
+        return documents
+
+    @cached_property
+    def _without_end(self) -> _Backend:
+        return _Backend(vocabulary.without_token(self._spec, self.end_name))
 
     def _decode(self, ids: list[int]) -> bytes:
-        return self._backend.decode(ids, skip_special_tokens=False).encode()
+        if not vocabulary.has_byte_tokens(self._spec):
+            return self._backend.tokenizer.decode(ids, skip_special_tokens=False).encode()
+        # The library's decoder would spoil every character near one that is cut.
+        return super()._decode(ids).removeprefix(b" " * vocabulary.adds_a_space(self._spec))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TrainedTokenizer, (self.definition, self._backend.id_to_token(self.end_of_text))
+        return TrainedTokenizer, (self.definition, self.end_name, self._version)
 
 
 def load_tokenizer(settings: DataSettings, kept: bytes | None = None) -> Tokenizer:
@@ -167,7 +229,7 @@ def load_tokenizer(settings: DataSettings, kept: bytes | None = None) -> Tokeniz
             definition = (path / TOKENIZER_FILE if path.is_dir() else path).read_bytes()
         else:
             definition = kept or _download(name)
-        return TrainedTokenizer(definition, settings.end_of_text)
+        return TrainedTokenizer(definition, settings.end_of_text, settings.version)
     except Outage:
         raise
     except Exception as error:  # `tokenizers` raises the base class

@@ -34,7 +34,15 @@ from s3_server import S3Server
 from slotstack.trainer.run.folder import RunFolder
 from slotstack.trainer.run.status import read_status
 
-SIDE_FILES = "metrics.jsonl", "job.yaml", "source.json", "status.json", "validation.json", ".lock"
+SIDE_FILES = (
+    "metrics.jsonl",
+    "job.yaml",
+    "source.json",
+    "status.json",
+    "validation.json",
+    "validation_set.safetensors",
+    ".lock",
+)
 ON_DISK = {"kill": 3, "kill early": 1, "pause": 4, "take over": 1, "delete": 7, "fill": 4}
 ON_S3 = {
     "kill": 2,

@@ -83,7 +83,17 @@ def tokenizer_json():
 def open_corpus(source, **values):
     defaults = {"tokenizer": "bytes", "context": 32, "validation_tokens": 320, "probe_rate": 0.05}
     settings = DataSettings(source=str(source), **defaults | values)
-    return Corpus(find_source(settings.source), settings, load_tokenizer(settings))
+    return Corpus(
+        find_source(settings.source, version=settings.version), settings, load_tokenizer(settings)
+    )
+
+
+def documents(source, **settings):
+    corpus = open_corpus(source, **settings)
+    found = [
+        d for f in corpus.source.files for chunk in corpus.chunks(f) for d in chunk.documents()
+    ]
+    return [bytes(document.tolist()).decode() for document in found]
 
 
 def batch_hashes(source, steps=8, seed=0, rows=4, **values):

@@ -295,7 +295,9 @@ def tokenize(
 
     loaded = load_job(job, overrides or ())
     out = out or f"tokens/{loaded.name}"
-    corpus = Corpus(find_source(loaded.data.source), loaded.data, load_tokenizer(loaded.data))
+    source = find_source(loaded.data.source, version=loaded.data.version)
+    typer.echo(source.summary())
+    corpus = Corpus(source, loaded.data, load_tokenizer(loaded.data))
     with storage_errors(out):
         written = write_shards(corpus, out)
     typer.echo(f"wrote {written} of {len(corpus.source.files)} shards; use data.source={out}")

@@ -7,11 +7,15 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from ..errors import DataError
-from .text import READ_BYTES, checked, no_such_column
+from ..settings import DataSettings
+from ..sources.files import SourceFile
+from .text import Scan, checked, no_such_column
 
 # Stored cursors depend on both, as larger row groups are cut up.
 _MAX_ROW_GROUP_BYTES = 2**24
 _MAX_ROW_GROUP_ROWS = 100_000
+
+TextParts = list[tuple[int, Callable[[], list[str]]]]  # each chunk's size, and how to fetch it
 
 
 def writer(out: Any, schema: Any, compression: str) -> Any:
@@ -57,22 +61,34 @@ class RowGroups:
             for chunk in self._chunks
         )
 
-    def parts(self) -> list[tuple[int, Callable[[], list[str]]]]:
+    def parts(self) -> TextParts:
         return [
             (chunk.total_uncompressed_size, partial(self._read, group))
             for group, chunk in enumerate(self._chunks)
         ]
 
-    def all_texts(self) -> Iterator[str]:
-        file = reader(self._open_file(), self._footer, READ_BYTES)
-        for batch in file.iter_batches(256, columns=[self._column], use_threads=False):
-            yield from self._texts(batch, "a row")
+    def scan(self, size: int, buffer_size: int) -> Scan:
+        """Read page by page, so that a large row group is neither waited for nor held."""
+        rows = 0
+
+        def texts() -> Iterator[str]:
+            nonlocal rows
+            file = reader(self._open_file(), self._footer, buffer_size)
+            for batch in file.iter_batches(64, columns=[self._column], use_threads=False):
+                for value in batch.column(0).to_pylist():
+                    rows += 1
+                    if text := checked(value, self._column, "a row"):
+                        yield text
+
+        return Scan(texts(), lambda: size * rows / self._footer.num_rows)
 
     def _read(self, group: int) -> list[str]:
         file = reader(self._open_file(), self._footer)
         table = file.read_row_group(group, [self._column], use_threads=False)
-        return self._texts(table, f"row group {group}")
-
-    def _texts(self, rows: Any, where: str) -> list[str]:
-        values = rows.column(0).to_pylist()
+        values, where = table.column(0).to_pylist(), f"row group {group}"
         return [text for value in values if (text := checked(value, self._column, where))]
+
+
+def scan(file: SourceFile, settings: DataSettings, buffer_size: int) -> Scan:
+    groups = RowGroups(partial(file.open, settings.outage_minutes), settings.column)
+    return groups.scan(file.size, buffer_size)

@@ -16,14 +16,14 @@ from pydantic import BaseModel
 from ..errors import DataError
 from ..settings import DataSettings
 from ..sources.files import SourceFile
-from ..tokenizer import Tokenizer, Tokens
+from ..tokenizer import Tokenizer
 from . import parquet
-from .chunks import Parts
+from .chunks import Documents, Parts
 
 FORMAT = 1
 SUFFIX = ".tokens"
 INDEX_FILE = "slotstack-shards.json"
-_SCHEMA = pa.schema({"tokens": pa.binary(), "lengths": pa.binary()})
+_SCHEMA = pa.schema({"tokens": pa.binary(), "lengths": pa.binary(), "text_bytes": pa.binary()})
 _LENGTH = np.dtype("<u4")
 
 
@@ -34,6 +34,8 @@ class Index(BaseModel, frozen=True):
     text_documents: str
     tokenizer: str
     tokenizer_fingerprint: str
+    separator: str | None = None
+    version: int = 1  # the `data.version` by which the text was cut and encoded
 
     def shard_names(self) -> list[str]:
         return [f"{number:08}{SUFFIX}" for number in range(len(self.source["files"]))]
@@ -44,9 +46,13 @@ class Index(BaseModel, frozen=True):
                 f"the shards were made with tokenizer {self.tokenizer}, "
                 f"and data.tokenizer {settings.tokenizer} differs from it"
             )
-        for key in ("column", "text_documents"):
+        for key in ("column", "text_documents", "separator"):
             if getattr(self, key) != getattr(settings, key):
                 raise DataError(f"the shards were made with data.{key}={getattr(self, key)}")
+        if self.version > settings.version:
+            raise DataError(
+                f"this run needs shards that are made with data.version={settings.version}"
+            )
 
 
 def find_index(files: list[SourceFile]) -> Index | None:
@@ -70,23 +76,28 @@ def find_index(files: list[SourceFile]) -> Index | None:
     return index
 
 
-def write(out: IO[bytes], chunks: Iterable[list[Tokens]]) -> None:
+def write(out: IO[bytes], chunks: Iterable[Documents]) -> None:
     with parquet.writer(out, _SCHEMA, "none") as writer:
-        for documents in chunks:
+        for documents, text_bytes in chunks:
             lengths = np.array([len(document) for document in documents], _LENGTH)
             tokens = b"".join(document.tobytes() for document in documents)
-            writer.write_table(pa.table([[tokens], [lengths.tobytes()]], schema=_SCHEMA))
+            sizes = None if text_bytes is None else np.array(text_bytes, _LENGTH).tobytes()
+            writer.write_table(pa.table([[tokens], [lengths.tobytes()], [sizes]], schema=_SCHEMA))
 
 
 def parts(file: SourceFile, settings: DataSettings, tokenizer: Tokenizer) -> Parts:
     footer = pq.read_metadata(file.open(settings.outage_minutes))
 
-    def documents(chunk: int) -> list[Tokens]:
+    def documents(chunk: int) -> Documents:
         shard = parquet.reader(file.open(settings.outage_minutes), footer)
         row = shard.read_row_group(chunk, use_threads=False)
         tokens = np.frombuffer(row["tokens"][0].as_buffer(), tokenizer.dtype)
         ends = np.frombuffer(row["lengths"][0].as_buffer(), _LENGTH).cumsum().tolist()
-        return [tokens[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+        sizes = row["text_bytes"][0].as_py() if "text_bytes" in row.column_names else None
+        return Documents(
+            [tokens[start:end] for start, end in zip([0, *ends], ends, strict=False)],
+            None if sizes is None else np.frombuffer(sizes, _LENGTH).tolist(),
+        )
 
     for chunk in range(footer.num_row_groups):
         yield footer.row_group(chunk).total_byte_size, partial(documents, chunk)

@@ -1,22 +1,33 @@
 """All text formats are decoded and checked here. Plain text is cut into passages or lines."""
 
+import bz2
+import gzip
 import io
+import lzma
+import sys
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 
 from ..errors import DataError
 from ..settings import DataSettings
 from ..sources.files import SourceFile
+from ..tokenizer import USUAL_ENDS
 
 MAX_DOCUMENT_CHARACTERS = 2**24  # FineWeb's longest document has 381,395 tokens
 MAX_LINE_CHARACTERS = 8 * MAX_DOCUMENT_CHARACTERS  # room for JSON's escapes and other fields
 _PASSAGE_CHARACTERS = 2**13
+_SEPARATED_CHARACTERS = 2**20  # the same, once a file has shown that it has separators
 READ_BYTES = 2**23
 
 Records = Iterator[tuple[str, Any]]  # where each document is, as in "line 3", and its text
 ReadRecords = Callable[[IO[str], DataSettings], Records]
+
+
+class Scan(NamedTuple):
+    texts: Iterator[str]
+    position: Callable[[], float]  # how many of the stored bytes those so far have taken
 
 
 def checked(text: Any, column: str, where: str) -> str | None:
@@ -35,23 +46,51 @@ def no_such_column(column: str, columns: list[str]) -> str:
     return f"there is no column {column!r}; set data.column to one of: {names}"
 
 
-def read_texts(file: SourceFile, settings: DataSettings, read: ReadRecords) -> Iterator[str]:
-    """Yield the same texts whatever the file's byte-order mark, line ends and compression."""
-    buffer_size = min(READ_BYTES, file.size + 1)
-    content: Any = io.BufferedReader(file.open(settings.outage_minutes), buffer_size)
-    if file.compression:  # Arrow's decoder, as `zstandard` takes a truncated file for a whole one
-        content = pa.CompressedInputStream(content, file.compression)
-    # Bad bytes are let through to `read_lines`, which knows the line that they are on.
-    with io.TextIOWrapper(content, "utf-8-sig", errors="surrogateescape") as stream:
-        found = read(stream, settings)
-        yield from filter(None, (checked(text, settings.column, where) for where, text in found))
+def _unzstd(content: IO[bytes]) -> Any:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+
+    # By default it refuses the windows of `zstd --long`.
+    return zstd.open(content, options={zstd.DecompressionParameter.window_log_max: 31})
+
+
+_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
+    "gzip": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+    "zstd": _unzstd,
+    "lz4": lambda content: pa.CompressedInputStream(content, "lz4"),
+}
+
+
+def scan_text(
+    read: ReadRecords, file: SourceFile, settings: DataSettings, buffer_size: int
+) -> Scan:
+    """Give the same texts whatever the file's byte-order mark, line ends and compression."""
+    stored = io.BufferedReader(file.open(settings.outage_minutes), min(buffer_size, file.size + 1))
+
+    def texts() -> Iterator[str]:
+        content = _DECOMPRESSORS[file.compression](stored) if file.compression else stored
+        # Bad bytes are let through to `read_lines`, which knows the line that they are on.
+        with io.TextIOWrapper(content, "utf-8-sig", errors="surrogateescape") as stream:
+            for where, value in read(stream, settings):
+                if text := checked(value, settings.column, where):
+                    yield text
+
+    return Scan(texts(), lambda: file.size if stored.closed else stored.tell())
 
 
 def records(stream: IO[str], settings: DataSettings) -> Records:
-    lines = read_lines(stream)
+    usual = USUAL_ENDS if settings.version > 1 else ()
+    lines, separators = read_lines(stream), {settings.separator} if settings.separator else {*usual}
     if settings.text_documents == "passages":
-        return _passages(lines)
-    return ((f"line {number}", line.rstrip("\n")) for number, line in enumerate(lines, 1))
+        return _passages(lines, separators)
+    kept = (
+        (number, line) for number, line in enumerate(lines, 1) if line.strip() not in separators
+    )
+    return ((f"line {number}", line.rstrip("\n")) for number, line in kept)
 
 
 def read_lines(stream: IO[str], start: str = "") -> Iterator[str]:
@@ -69,15 +108,17 @@ def read_lines(stream: IO[str], start: str = "") -> Iterator[str]:
         yield line
 
 
-def _passages(lines: Iterator[str]) -> Iterator[tuple[str, str]]:
-    """Cut running text at line ends, so that one long file can be shuffled and held out from."""
+def _passages(lines: Iterator[str], separators: set[str]) -> Iterator[tuple[str, str]]:
+    """Cut at separators, and at line ends so that a long file can be shuffled and held out from."""
     passage: list[str] = []
-    length = number = 0
+    length, number, most = 0, 0, _PASSAGE_CHARACTERS
     for number, line in enumerate(lines, start=1):
-        if length >= _PASSAGE_CHARACTERS:
+        if (is_separator := line.strip() in separators) or length >= most:
             yield f"line {number - 1}", "".join(passage).rstrip()
             passage, length = [], 0
-        if passage or not line.isspace():
+        if is_separator:
+            most = _SEPARATED_CHARACTERS
+        elif passage or not line.isspace():
             passage.append(line)
             length += len(line)
     yield f"line {number}", "".join(passage).rstrip()

@@ -1,11 +1,8 @@
-"""Before training, this reads the validation text, the unigram prior and the token budget.
+"""Before training, this finds the validation set, the unigram prior and the token budget."""
 
-All three come from the start of one fixed order of the source, which no seed changes.
-"""
-
-from contextlib import closing
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import compress
+from functools import lru_cache
 
 import numpy as np
 import xxhash
@@ -17,6 +14,9 @@ from ..seeding import Purpose, SeededGenerator
 from ..sources.listing import find_source
 from ..tokenizer import Tokens
 from .corpus import Corpus
+from .overlap import Overlap, Remains
+from .sampling import Sample, draw_sample
+from .validation_set import ValidationSet
 from .windows import Batch, joined, windows_of
 
 _PRIOR_TOKENS = 2**22
@@ -25,15 +25,11 @@ _PROBE_WINDOWS = 256
 _LEAST_PROBE_RATE = 0.01
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Validation:
+    documents: ValidationSet
     text: Batch
     probes: Batch | None  # None where the job trains without probes
-    digests: frozenset[int]  # of its documents
-
-    def may_train_on(self, documents: list[Tokens]) -> list[bool]:
-        """Say which documents are not held out. They go by content, so a copy is held out too."""
-        return [_digest(each) not in self.digests for each in documents]
 
 
 @dataclass(frozen=True)
@@ -46,64 +42,69 @@ class CorpusStatistics:
         return float(-self.log_frequencies[targets].mean())
 
 
-def _digest(document: Tokens) -> int:
-    return xxhash.xxh3_64_intdigest(document)  # type: ignore[arg-type]
+@lru_cache(1)  # one sample serves the validation set and the statistics
+def _sample(corpus: Corpus) -> Sample:
+    return draw_sample(corpus, corpus.settings.validation_tokens + 1 + _PRIOR_TOKENS)
 
 
-def leading_documents(corpus: Corpus, tokens: int) -> list[Tokens]:
-    """Return the first documents in the fixed order, up to this many tokens."""
-    documents = []
-    with closing(corpus.blocks(Purpose.HELD_OUT_ORDER)) as blocks:
-        for document in (document for block in blocks for document in block.documents):
-            documents.append(document)
-            if (tokens := tokens - 1 - len(document)) <= 0:
-                break
-    return documents
-
-
-def hold_out(corpus: Corpus) -> Validation:
-    settings, tokenizer = corpus.settings, corpus.tokenizer
-    needed = settings.validation_tokens + 1
+def draw_validation_set(corpus: Corpus) -> ValidationSet:
+    settings, needed = corpus.settings, corpus.settings.validation_tokens + 1
     if apart := settings.validation_source:
-        corpus = Corpus(find_source(apart), settings, tokenizer)
-    documents = leading_documents(corpus, needed)
-    tokens = joined(documents, tokenizer.end_of_text)[:needed]
-    if len(tokens) < needed:
+        source = find_source(apart, version=settings.version)
+        sample = draw_sample(Corpus(source, settings.for_source(apart), corpus.tokenizer), needed)
+    else:
+        sample = _sample(corpus)
+    found = ValidationSet.of(sample, needed, corpus.tokenizer)
+    if (count := found.token_count) < needed:
         raise DataError(
-            f"data.{'validation_' * bool(apart)}source has {len(tokens):,} tokens in all, too few "
+            f"data.{'validation_' * bool(apart)}source has {count:,} tokens in all, too few "
             f"to hold out data.validation_tokens={settings.validation_tokens}"
         )
-    windows = windows_of(tokens, settings.context)
-    probes = None
+    return found
+
+
+def hold_out(corpus: Corpus, stored: ValidationSet | None = None) -> Validation:
+    """Cut a run's own validation set into sequences, or else one that is drawn now."""
+    settings, tokenizer = corpus.settings, corpus.tokenizer
+    documents = stored or draw_validation_set(corpus)
+    tokens = documents.joined(tokenizer.end_of_text, settings.validation_tokens)
+    windows, probes = windows_of(tokens, settings.context), None
     if settings.probe_rate:
         rate = max(settings.probe_rate, _LEAST_PROBE_RATE)
         generator = SeededGenerator(Purpose.HELD_OUT_PROBES)
         some = windows[:: -(-len(windows) // _PROBE_WINDOWS)]
         probes = Batch(*insert_probes(some, rate, tokenizer.text_vocab_size, generator))
     text = Batch(windows[:, :-1].astype(np.int32), windows[:, 1:].astype(np.int32))
-    return Validation(text, probes, frozenset(map(_digest, documents)))
+    return Validation(documents, text, probes)
+
+
+@lru_cache(1)
+def validation_filter(corpus: Corpus, validation: Validation) -> Callable[[list[Tokens]], Remains]:
+    """Return the function that takes validation text out of a chunk's documents."""
+    if corpus.settings.version > 1:
+        return Overlap(validation.documents.split(), corpus.tokenizer)
+    digest: Callable[..., int] = xxhash.xxh3_64_intdigest
+    held = frozenset(map(digest, validation.documents.split()))
+    return lambda documents: {n: [] for n, each in enumerate(documents) if digest(each) in held}
 
 
 def corpus_statistics(corpus: Corpus, validation: Validation) -> CorpusStatistics:
-    tokenizer = corpus.tokenizer
-    counts = np.ones(tokenizer.vocab_size)
-    seen = sampled = 0
-    share, is_exact = 0.0, False
-    with closing(corpus.blocks(Purpose.HELD_OUT_ORDER)) as blocks:
-        for block in blocks:
-            kept = compress(block.documents, validation.may_train_on(block.documents))
-            sample = joined(list(kept), tokenizer.end_of_text)
-            counts += np.bincount(sample[: _PRIOR_TOKENS - sampled], minlength=len(counts))
-            seen += sum(map(len, block.documents)) + len(block.documents)
-            share += block.share
-            if (sampled := sampled + len(sample)) >= _PRIOR_TOKENS:
-                break
-        else:
-            is_exact = True
-    if not sampled:
+    sample, tokenizer = _sample(corpus), corpus.tokenizer
+    _sample.cache_clear()
+    cut = validation_filter(corpus, validation)
+    remains = [cut(chunk.tokens) for chunk in sample.chunks]
+    kept, lost, count = [], 0, 0
+    for chunk, place in sample.order:
+        pieces = remains[chunk].get(place, [document := sample.chunks[chunk].tokens[place]])
+        size = sum(len(each) + 1 for each in pieces)
+        kept += pieces if count < _PRIOR_TOKENS else []
+        lost, count = lost + len(document) + 1 - size, count + size
+    if not count:
         raise DataError(
-            "no document is left to train on after validation; lower data.validation_tokens"
+            "no document is left to train on after validation and its copies; "
+            "lower data.validation_tokens"
         )
-    is_exact = is_exact or share > 1 - 1e-9
-    training_tokens = sampled if is_exact else round(seen / share) - (seen - sampled)
-    return CorpusStatistics(np.log(counts / counts.sum()), training_tokens, is_exact)
+    prior = joined(kept, tokenizer.end_of_text)[:_PRIOR_TOKENS]
+    counts = 1 + np.bincount(prior, minlength=tokenizer.vocab_size)
+    training_tokens = max(count, sample.source_tokens - lost)
+    return CorpusStatistics(np.log(counts / counts.sum()), training_tokens, sample.is_whole)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from ..probes import insert_probes
 from ..seeding import Purpose, SeededGenerator
 from ..tokenizer import Tokens
 from .corpus import Corpus, Origins
-from .held_out import Validation
+from .held_out import Validation, validation_filter
 from .windows import Batch, joined, windows_of
 
 
@@ -108,11 +107,11 @@ def _blocks(
             group=start.shelf,
             block=start.block,
             look_ahead=True,
+            cut=validation_filter(corpus, validation),
         ):
-            kept = validation.may_train_on(block.documents)
-            tokens = joined(list(compress(block.documents, kept)), end_of_text)
+            tokens = joined(block.documents, end_of_text)
             behind = np.count_nonzero(tokens[1 : start.token + 1] == end_of_text)
-            origins.append(block.origins[np.array(kept, bool)][behind:])
+            origins.append(block.origins[behind:])
             yield tokens[start.token :], Cursor(epoch, block.group, block.number, start.token)
             start = Cursor()
         start = Cursor()

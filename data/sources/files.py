@@ -3,13 +3,23 @@
 import io
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, Self
 
+import fsspec
 from fsspec import AbstractFileSystem
 
+from ..errors import DataError
 from ..network import retry
 
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd", ".zstd": "zstd", ".bz2": "bz2"}
+_COMPRESSIONS |= {".xz": "xz", ".lzma": "xz", ".lz4": "lz4"}
+# By protocol, the field of `info` that changes whenever a file is written.
+_VERSIONS = {"file": "mtime", "s3": "ETag", "gs": "generation"}
+
+
+def _version(fs: AbstractFileSystem, info: dict[str, Any]) -> str | None:
+    fields = (field for protocol, field in _VERSIONS.items() if protocol in fs.protocol)
+    return next((str(info[field]) for field in fields if field in info), None)
 
 
 def split_name(name: str) -> tuple[str, str, str | None]:
@@ -27,6 +37,20 @@ class SourceFile:
     name: str  # within the source
     size: int
     stamp: str  # changes whenever the file may have, and is free to get
+    version: str | None = None  # where the storage has one, which each read then checks
+
+    @classmethod
+    def of(cls, fs: AbstractFileSystem, info: dict[str, Any], name: str) -> Self:
+        stamp = fsspec.utils.tokenize(info)
+        return cls(fs, info["name"], name, info["size"], stamp, _version(fs, info))
+
+    def beside(self, suffix: str, outage_minutes: float) -> Self | None:
+        """Return the file that has this one's stem and another suffix, if there is one."""
+        path = self.path.rpartition(".")[0] + suffix
+        try:
+            return self.of(self.fs, retry(lambda: self.fs.info(path), path, outage_minutes), path)
+        except FileNotFoundError:
+            return None
 
     @property
     def suffix(self) -> str:
@@ -43,7 +67,12 @@ class SourceFile:
         def fetch() -> bytes:
             with self.fs.open(self.path, "rb", cache_type="none", size=self.size) as file:
                 file.seek(start)
-                return file.read(length)
+                content = file.read(length)
+            if self.version:
+                self.fs.invalidate_cache(self.path)
+                if _version(self.fs, self.fs.info(self.path)) != self.version:
+                    raise DataError("it has changed since this launch began; launch it again")
+            return content
 
         content = retry(fetch, self.name, outage_minutes) if length > 0 else b""
         if len(content) < length:

@@ -4,10 +4,10 @@ import glob
 import os
 import posixpath
 import re
-from collections.abc import Callable
+from collections.abc import Container, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +16,25 @@ import xxhash
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
 from pydantic import BaseModel
+from tqdm import tqdm
 
 from ..cache import cached, file_digest
 from ..errors import CacheError, DataError
 from ..formats import FORMATS, shards
 from ..network import cancelling_pool, retry
-from . import hub
+from ..settings import VERSION
+from . import folders, hub
 from .built_in import STDLIB, STDLIB_FOLDER, built_in_file
 from .files import SourceFile, split_name
 
 _LISTING_MINUTES = 2  # short, because a mistyped host looks just like an outage
 _END_BYTES = 2**16
-_NOT_DATA = re.compile(
-    r"(^|/)([._][^/]*/|\.[^/]*$|(readme|licen[cs]e|dataset_infos?)(\.\w+)?$)", re.IGNORECASE
-)
 _OF_A_RUN = re.compile(
     r"(.*)/(metrics\.jsonl|(source|status|tokenizer|validation)\.json|job\.yaml"
     r"|(checkpoints|diagnostics|spikes)/step_\d+.*|wandb(/.*)?)"
 )
+
+Info = dict[str, Any]  # as fsspec describes a file
 
 
 class FileRecord(BaseModel, frozen=True):
@@ -41,6 +42,7 @@ class FileRecord(BaseModel, frozen=True):
     size: int
     digest: str  # of the first and last bytes; on the Hub, the Hub's own
     whole_digest: str | None = None  # where the file is on this machine
+    version: str | None = None  # where it is in a bucket, which tells of an edit at the same place
 
     def same_content(self, other: "FileRecord") -> bool:
         return (self.size, self.digest) == (other.size, other.digest) and (
@@ -62,15 +64,18 @@ class SourceRecord(BaseModel, frozen=True):
 
     def changes_since(self, old: "SourceRecord") -> list[str]:
         """List what differs. Files with the same contents in the same order may have moved."""
-        if len(self.files) == len(old.files) and all(
-            map(FileRecord.same_content, self.files, old.files)
-        ):
+
+        def is_same(now: FileRecord, then: FileRecord) -> bool:
+            is_rewritten = self.name == old.name and len({now.version, then.version} - {None}) > 1
+            return now.same_content(then) and not is_rewritten
+
+        if len(self.files) == len(old.files) and all(map(is_same, self.files, old.files)):
             return []
         now, then = ({file.name: file for file in record.files} for record in (self, old))
         return [
             *(f"{name} is gone" for name in then if name not in now),
             *(f"{name} is new" for name in now if name not in then),
-            *(f"{n} has changed" for n in now if n in then and not now[n].same_content(then[n])),
+            *(f"{n} has changed" for n in now if n in then and not is_same(now[n], then[n])),
         ]
 
 
@@ -79,9 +84,19 @@ class Source:
     files: list[SourceFile]
     record: SourceRecord
     shard_index: shards.Index | None = None
+    left_out: dict[str, list[int]] = field(default_factory=dict)  # files' sizes, by the reason
+
+    def summary(self) -> str:
+        def amount(sizes: list[int], kind: str = "") -> str:
+            files = f"{len(sizes):,} file{'s' * (len(sizes) != 1)} {kind}".strip()
+            return f"{files} ({tqdm.format_sizeof(sum(sizes), 'B')})"
+
+        others = ", ".join(amount(sizes, reason) for reason, sizes in self.left_out.items())
+        read = f"reading {amount([file.size for file in self.files])}"
+        return f"{read}; leaving out {others}" if others else read
 
 
-def find_source(name: str, known: SourceRecord | None = None) -> Source:
+def find_source(name: str, known: SourceRecord | None = None, version: int = VERSION) -> Source:
     """List a source. `known` is a run's record: it pins a Hub data set to its first listing."""
     try:
         if built_in := built_in_file(name):
@@ -90,14 +105,30 @@ def find_source(name: str, known: SourceRecord | None = None) -> Source:
             return _on_hub(name, hub_name, known if known and known.name == name else None)
         url = str(STDLIB_FOLDER / "*.py") if name == STDLIB else name
         fs, pattern = fsspec.url_to_fs(url)
-        files = _matching(fs, pattern, name, known)
+        files, left_out = _matching(fs, pattern, name, known, version)
         if index := shards.find_index(files):
-            record = SourceRecord.model_validate(index.source | {"name": name})
-            return Source([file for file in files if file.suffix == shards.SUFFIX], record, index)
+            return _of_shards(name, files, index, version)
         with cancelling_pool(8) as pool:
-            return Source(files, SourceRecord(name=name, files=list(pool.map(_record, files))))
+            record = SourceRecord(name=name, files=list(pool.map(_record, files)))
+        return Source(files, record, left_out=left_out)
     except (OSError, ValueError, ImportError) as error:
         raise DataError(f"cannot read data.source {name}: {error}") from error
+
+
+def _of_shards(name: str, files: list[SourceFile], index: shards.Index, version: int) -> Source:
+    record = SourceRecord.model_validate(index.source | {"name": name})
+    pairs = [
+        *zip((each for each in files if each.suffix == shards.SUFFIX), record.files, strict=True)
+    ]
+    left_out: dict[str, list[int]] = {}
+    if index.version < version:  # they were made of a folder's every split
+        reasons = folders.outside_training_split([text.name for _, text in pairs])
+        others = [shard for shard, text in pairs if reasons.get(text.name) == folders.OTHER_SPLITS]
+        if 0 < len(others) < len(pairs):
+            pairs = [pair for pair in pairs if pair[0] not in others]
+            left_out[folders.OTHER_SPLITS] = [shard.size for shard in others]
+    record = record.model_copy(update={"files": [text for _, text in pairs]})
+    return Source([shard for shard, _ in pairs], record, index, left_out)
 
 
 def _as_hub_name(name: str) -> hub.HubName | None:
@@ -116,7 +147,7 @@ def _on_hub(name: str, hub_name: hub.HubName, known: SourceRecord | None) -> Sou
                 f"{root}/{path}" for path in hub.split_files(hub_name, commit, _LISTING_MINUTES)
             ]
         else:
-            paths = [file.path for file in _matching(fs, f"{root}/{hub_name.files}", name)]
+            paths = [file.path for file in _matching(fs, f"{root}/{hub_name.files}", name)[0]]
         infos = retry(lambda: [fs.info(path) for path in paths], name, _LISTING_MINUTES)
         listed = [(i["name"].removeprefix(f"{root}/"), i["size"], i["blob_id"]) for i in infos]
     listed.sort(key=lambda entry: _sort_key(entry[0]))
@@ -127,8 +158,31 @@ def _on_hub(name: str, hub_name: hub.HubName, known: SourceRecord | None) -> Sou
 
 
 def _matching(
-    fs: AbstractFileSystem, pattern: str, source: str, known: SourceRecord | None = None
-) -> list[SourceFile]:
+    fs: AbstractFileSystem,
+    pattern: str,
+    source: str,
+    known: SourceRecord | None = None,
+    version: int = VERSION,
+) -> tuple[list[SourceFile], dict[str, list[int]]]:
+    """Return the files to read, and the sizes of those that are left out, by the reason."""
+    try:
+        listing = partial(_list, fs, pattern, source, known, version)
+        infos, left_out = retry(listing, source, _LISTING_MINUTES)
+    except FileNotFoundError as error:
+        raise DataError(
+            f"data.source {source} does not exist ({error.filename or error})"
+        ) from None
+    if not infos:
+        raise DataError(f"data.source {source} has no files of these kinds: {' '.join(FORMATS)}")
+    root = os.path.commonprefix([*infos]).rpartition("/")[0]  # noqa: RUF071 (these may be URLs)
+    files = [SourceFile.of(fs, info, path.removeprefix(f"{root}/")) for path, info in infos.items()]
+    _check_formats(files)
+    return sorted(files, key=lambda file: _sort_key(file.name)), left_out
+
+
+def _list(
+    fs: AbstractFileSystem, pattern: str, source: str, known: SourceRecord | None, version: int
+) -> tuple[dict[str, Info], dict[str, list[int]]]:
     trained_on = tuple(f"/{file.name}" for file in known.files) if known else ()
 
     @cache
@@ -140,57 +194,47 @@ def _matching(
         match = _OF_A_RUN.fullmatch(path)
         return not (match and is_run(match[1])) or path.endswith(trained_on)
 
-    def list_files() -> list[dict[str, Any]]:
-        # A name that exists is taken as it is, even with brackets in it.
-        if glob.has_magic(pattern) and not fs.exists(pattern):
-            fixed = len(re.split(r"[*?[]", pattern)[0].rpartition("/")[0])
-            globbed = fs.glob(pattern, detail=True).items()
-            matches = [info for path, info in globbed if "/." not in path[fixed:]]  # as a shell
-            matches = [info for info in matches if is_wanted(info["name"])]
-        else:
-            matches = [fs.info(pattern)]
-        found = [info for match in matches for info in _files_at(fs, match, is_wanted)]
-        return list({info["name"]: info for info in found}.values())
+    def below(folder: str) -> Iterator[Info]:
+        for path, entry in fs.find(folder, detail=True).items():
+            if folders.is_visible(posixpath.relpath(path, folder), version) and is_wanted(path):
+                info = _followed(fs, entry)
+                yield from below(path) if info["type"] == "directory" else [info]
 
-    try:
-        infos = retry(list_files, source, _LISTING_MINUTES)
-    except FileNotFoundError as error:
-        raise DataError(
-            f"data.source {source} does not exist ({error.filename or error})"
-        ) from None
-    if not infos:
-        raise DataError(f"data.source {source} has no files of these kinds: {' '.join(FORMATS)}")
-    paths = [info["name"] for info in infos]
-    root = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071 (these may be URLs)
-    files = [
-        SourceFile(
-            fs,
-            info["name"],
-            info["name"].removeprefix(f"{root}/"),
-            info["size"],
-            fsspec.utils.tokenize(info),
+    fs.invalidate_cache()
+    # A name that exists is taken as it is, even with brackets in it.
+    if is_glob := glob.has_magic(pattern) and not fs.exists(pattern):
+        fixed = len(re.split(r"[*?[]", pattern)[0].rpartition("/")[0])
+        globbed = fs.glob(pattern, detail=True).items()
+        visible = (info for path, info in globbed if "/." not in path[fixed:])  # as in a shell
+        matches = [_followed(fs, info) for info in visible if is_wanted(info["name"])]
+    else:
+        is_prefix = not fs.exists(pattern) and fs.exists(f"{pattern}.idx")  # as Megatron takes it
+        matches = [fs.info(pattern + ".bin" * is_prefix)]
+    infos = {each["name"]: each for each in matches if each["type"] != "directory"}
+    left_out: dict[str, list[int]] = {}
+    for folder in (each["name"].rstrip("/") for each in matches if each["type"] == "directory"):
+        found = {posixpath.relpath(info["name"], folder): info for info in below(folder)}
+        sizes = {
+            path: info["size"] or 0 for path, info in found.items() if not _is_index(path, found)
+        }
+        reasons = folders.left_out(
+            sizes, version, Path(folder) if isinstance(fs, LocalFileSystem) else None
         )
-        for info in infos
-    ]
-    _check_formats(files)
-    return sorted(files, key=lambda file: _sort_key(file.name))
+        if version > 1 and not is_glob:
+            folders.require_most(source, sizes, reasons)
+        infos |= {found[path]["name"]: found[path] for path in sizes if path not in reasons}
+        for path, reason in reasons.items():
+            left_out.setdefault(reason, []).append(sizes[path])
+    return {path: info for path, info in infos.items() if not _is_index(path, infos)}, left_out
 
 
-def _files_at(
-    fs: AbstractFileSystem, info: dict[str, Any], is_wanted: Callable[[str], bool]
-) -> list[dict[str, Any]]:
-    if info["type"] != "directory":
-        # A listing gives a link's own size, and the Hub's download cache is all links.
-        return [fs.info(info["name"]) if info.get("islink") else info]
-    return [
-        file
-        for path, entry in fs.find(info["name"], detail=True).items()
-        if (_is_data(path) or entry.get("islink"))
-        and not _NOT_DATA.search(posixpath.relpath(path, info["name"]))
-        and is_wanted(path)
-        for file in _files_at(fs, fs.info(path) if entry.get("islink") else entry, is_wanted)
-        if _is_data(file["name"])
-    ]
+def _followed(fs: AbstractFileSystem, entry: Info) -> Info:
+    # A listing gives a link's own size, and the Hub's download cache is all links.
+    return fs.info(entry["name"]) if entry.get("islink") else entry
+
+
+def _is_index(path: str, paths: Container[str]) -> bool:
+    return path.endswith(".idx") and f"{path[:-4]}.bin" in paths
 
 
 def _is_data(name: str) -> bool:
@@ -224,8 +268,9 @@ def _whole_digest(file: SourceFile) -> str:
 def _record(file: SourceFile) -> FileRecord:
     ends = file.read(0, _END_BYTES, _LISTING_MINUTES)
     ends += file.read(max(_END_BYTES, file.size - _END_BYTES), file.size, _LISTING_MINUTES)
-    whole = None
-    if isinstance(file.fs, LocalFileSystem):
-        whole = _whole_digest(file)
+    is_local = isinstance(file.fs, LocalFileSystem)
+    whole, version = (_whole_digest(file), None) if is_local else (None, file.version)
     digest = xxhash.xxh3_64_hexdigest(ends)
-    return FileRecord(name=file.name, size=file.size, digest=digest, whole_digest=whole)
+    return FileRecord(
+        name=file.name, size=file.size, digest=digest, whole_digest=whole, version=version
+    )

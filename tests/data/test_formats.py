@@ -1,9 +1,11 @@
 """Users' own corpora, as people save them."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import pickle
 import shutil
 
@@ -11,25 +13,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import batch_hashes, invoke, open_corpus, sentences, tokenizer_json, write_jsonl
+from helpers import (
+    batch_hashes,
+    documents,
+    invoke,
+    open_corpus,
+    sentences,
+    tokenizer_json,
+    write_jsonl,
+)
 
 from slotstack.data import cache
 from slotstack.data.errors import DataError
-from slotstack.data.formats import chunks, llmc
+from slotstack.data.formats import chunks, token_files
 from slotstack.data.formats.text import MAX_DOCUMENT_CHARACTERS
 from slotstack.data.settings import DataSettings
 from slotstack.data.sources.listing import find_source
 from slotstack.data.tokenizer import load_tokenizer
 
 TEXTS = [*sentences(1200), 'a "quoted", two-line;\ntext\twith\u2028more', " padded ", "NA", "12"]
-
-
-def documents(source, **settings):
-    corpus = open_corpus(source, **settings)
-    found = [
-        d for f in corpus.source.files for chunk in corpus.chunks(f) for d in chunk.documents()
-    ]
-    return [bytes(document.tolist()).decode() for document in found]
 
 
 def jsonl(values=TEXTS, **options):
@@ -56,6 +58,28 @@ def zstd(content):
     return pa.compress(content, "zstd", asbytes=True)
 
 
+def long_zstd(content):
+    """As `zstd --long=31` writes from a pipe: the frame asks for a window of 2 GiB."""
+    frame = bytearray(compress_in_pieces(content))
+    assert not frame[4] & 0x20  # so the window's size comes next
+    frame[5] = (31 - 10) << 3
+    return bytes(frame)
+
+
+def compress_in_pieces(content):
+    out = pa.BufferOutputStream()
+    with pa.CompressedOutputStream(out, "zstd") as stream:
+        stream.write(content)
+    return out.getvalue().to_pybytes()
+
+
+def arrow(new_writer):
+    out, rows = io.BytesIO(), pa.table({"n": range(len(GAPPY)), "text": GAPPY})
+    with new_writer(out, rows.schema) as writer:
+        writer.write_table(rows, max_chunksize=700)
+    return out.getvalue()
+
+
 def windows(content):
     return b"\xef\xbb\xbf" + content.replace(b"\n", b"\r\n")
 
@@ -69,6 +93,13 @@ SAVED = {
     "a.jsonl.gz": gzip.compress(jsonl()),
     "lines.json.GZ": gzip.compress(windows(jsonl())),
     "two-frames.jsonl.zst": zstd(jsonl()[:999]) + zstd(jsonl()[999:]),
+    "long.jsonl.zst": long_zstd(jsonl()),
+    "two-streams.jsonl.bz2": bz2.compress(jsonl()[:999]) + bz2.compress(jsonl()[999:], 1),
+    "a.jsonl.xz": lzma.compress(windows(jsonl())),
+    "a.csv.lzma": lzma.compress(table(), lzma.FORMAT_ALONE),
+    "a.jsonl.lz4": pa.compress(jsonl(), "lz4", asbytes=True),
+    "stream.arrow": arrow(pa.ipc.new_stream),
+    "file.feather": arrow(pa.ipc.new_file),
     "array.json": windows(json.dumps([{"text": text} for text in GAPPY], indent=2).encode()),
     "strings.json": b" " + json.dumps(TEXTS).encode(),
     "a.csv": table(),
@@ -90,6 +121,9 @@ def test_how_a_corpus_was_saved_changes_nothing(tmp_path, monkeypatch, name, is_
     (tmp_path / name).write_bytes(SAVED[name])
     assert documents(tmp_path / name) == TEXTS
     assert batch_hashes(tmp_path / name) == expected
+    monkeypatch.setenv("SLOTSTACK_CACHE", str(tmp_path / "empty cache"))
+    streamed = batch_hashes(tmp_path / name, stream="always")
+    assert streamed == batch_hashes(tmp_path / "clean.jsonl", stream="always")
 
 
 def test_null_and_empty_rows_of_parquet_are_passed_over(tmp_path):
@@ -135,7 +169,6 @@ BROKEN = {
     "cut.jsonl": (b'\n{"text": "x"}\n\n{"text": "y', "line 4 is not one whole JSON value"),
     "number.jsonl": (b'{"text": 5}', "line 1: 'text' holds int"),
     "list.parquet": (parquet([["x"]]), "'text' holds list"),
-    "surrogate.jsonl": (rb'{"text": "\ud800"}', "line 1"),
     "deep.jsonl": (b'{"text": ' + b"[" * 100_000, "line 1.*recursion"),
     "latin.txt": ("ok\ncafé".encode("latin-1"), "line 2 is not UTF-8"),
     "wide.csv": ("text\nx".encode("utf-16"), "line 1 is not UTF-8"),
@@ -145,10 +178,11 @@ BROKEN = {
     "deep.json": (b"[" * 1_000_000, "item 1 is nested over 200"),
     "commas.csv": (b"text\nx\nhello, world", "line 3 has 2 fields and the header has 1"),
     "quote.csv": (b'text\n"x\ny', "line 3: unexpected end of data"),
-    "cut.jsonl.gz": (gzip.compress(jsonl())[:-200], "Truncated"),
-    "cut.jsonl.zst": (zstd(jsonl())[:-200], "Truncated"),
+    "cut.jsonl.gz": (gzip.compress(jsonl())[:-200], "ended before"),
+    "cut.jsonl.zst": (zstd(jsonl())[:-200], "ended before"),
+    "cut.jsonl.xz": (lzma.compress(jsonl())[:-200], "ended before"),
     "cut.parquet": (parquet(TEXTS)[:-9], "magic bytes"),
-    "weights.bin": (b"\1" * 2000, "header of an llm.c token file"),
+    "weights.bin": (b"\7" * 2000, "it has token 1799, which data.tokenizer does not"),
     "a.docx": (b"PK", "not one of these kinds"),
 }
 
@@ -254,8 +288,8 @@ def test_token_shards_give_the_same_batches(tmp_path, tokenizer_file):
     ("magic", "version", "dtype"), [(20240520, 1, "<u2"), (20240801, 7, "<u4")]
 )
 def test_llm_c_token_files(tmp_path, monkeypatch, magic, version, dtype):
-    monkeypatch.setattr(llmc, "_CHUNK_TOKENS", 500)
-    monkeypatch.setattr(llmc, "_READ_ON_TOKENS", 20)
+    monkeypatch.setattr(token_files, "_CHUNK_TOKENS", 500)
+    monkeypatch.setattr(token_files, "_READ_ON_TOKENS", 20)
     expected = ["the end of one", *TEXTS[:50], "long " * 400, *TEXTS[50:99]]
     tokens = [token for text in expected for token in (256, *text.encode())][1:]
     header = np.array([magic, version, len(tokens)] + [0] * 253, "<i4").tobytes()

@@ -77,7 +77,7 @@ def test_a_config_streams_only_its_text_column(hub, local_copy):
             text_chunks.add((path, start, start + chunk.total_compressed_size))
     assert reads.keys() - footers == text_chunks
     assert [reads[footer] for footer in footers] == [1] * 3
-    assert reads.total() == 3 + 30 + 15  # the one block that validation comes from is read twice
+    assert reads.total() == 3 + 30 + 30  # the chunks that validation is drawn from are read twice
     assert batch_hashes("hf://datasets/lab/web/sample/10BT/*.parquet", rows=32) == expected[:8]
 
 
@@ -139,10 +139,7 @@ def test_a_run_stays_on_its_first_revision_and_tokenizer(hub, tmp_path):
 def test_a_long_outage_saves_and_can_be_resumed(hub, local_copy, tmp_path):
     hub.publish("lab/web", REPO)
     long_run = ["train.batch_tokens=8192", "train.micro_batch=256", "train.steps=25"]
-    hub.outage = (
-        3 + 15 + 30 + 22,
-        10_000,
-    )  # footers, validation, corpus_statistics, a block and a half
+    hub.outage = 3 + 30 + 22, 10_000  # footers, the sample for validation, a block and a half
     result = command(
         "train", "tiny", *small(tmp_path / "run", SOURCE, *long_run, "data.outage_minutes=0.01")
     )

@@ -62,14 +62,17 @@ def lay_out(folder, texts, files, row_group):
     context=st.sampled_from([16, 61]),
     seed=st.integers(0, 9),
     launches=st.lists(st.tuples(st.integers(1, 25), st.integers(1, 3)), max_size=4),
+    stream=st.sampled_from(["always", "never"]),
 )
-def test_a_pass_has_each_training_document_once(files, row_group, rows, context, seed, launches):
+def test_a_pass_has_each_training_document_once(
+    files, row_group, rows, context, seed, launches, stream
+):
     texts = sentences(120)
     with tempfile.TemporaryDirectory() as folder:
         lay_out(Path(folder), texts, files, row_group)
         order, batches = Order(seed, rows), []
         for steps, ranks in [*launches, (None, 2)]:
-            corpus = open_corpus(folder, context=context, probe_rate=0)  # as a new process would
+            corpus = open_corpus(folder, context=context, probe_rate=0, stream=stream)
             for batch in islice(until_the_end(corpus, order), steps):
                 batches.append(batch)
                 order = Order(seed, rows, batch.cursor_after, batch.step + 1)
@@ -87,10 +90,8 @@ def test_a_pass_has_each_training_document_once(files, row_group, rows, context,
     tokens = stream_of(batches)
     trained, cut_off = documents_in(tokens)
     everything = {text.encode() for text in texts}
-    arrays = {text: np.frombuffer(text, np.uint8).astype("<u2") for text in everything}
-    held = {text for text, array in arrays.items() if not validation.may_train_on([array])[0]}
+    held = {bytes(document.tolist()) for document in validation.documents.split()}
     assert set(documents_in(stream_of([validation.text]))[0]) <= held
-    assert len(held) == len(validation.digests)
     assert max(Counter(trained).values()) == 1
     assert set(trained) <= everything - held
     unused = sum(len(text) + 1 for text in everything - held - set(trained)) - len(cut_off) - 1
@@ -161,7 +162,7 @@ def test_the_seed_changes_the_order(corpus):
 def test_the_order_is_the_one_that_stored_cursors_point_into(tmp_path):
     lay_out(tmp_path, sentences(3000), files=20, row_group=10)
     assert SeededGenerator(1, 0).permutation(6) == [4, 2, 5, 1, 0, 3]
-    assert batch_hashes(tmp_path, steps=900, rows=8)[::299] == [
+    assert batch_hashes(tmp_path, steps=900, rows=8, version=1)[::299] == [
         "461a19fde951b521",
         "8c1306ec570529dd",
         "4801f5fe4e7f12f7",

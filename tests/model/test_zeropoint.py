@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from steps import fast_step, in_parts, plain_step, relative_errors
 
 from slotstack.data.errors import DataError
-from slotstack.data.order.held_out import hold_out, leading_documents
+from slotstack.data.order.held_out import draw_validation_set, hold_out
 from slotstack.data.tokenizer import CharTokenizer
 from slotstack.model import ZeroPointConfig, ZeroPointLM, load
 from slotstack.model.catalog import build_on_meta
@@ -205,7 +205,7 @@ def test_the_papers_schedule():
 
 def test_validation_may_come_from_a_source_of_its_own():
     corpus = open_corpus("python-stdlib:0:9000", validation_source="python-stdlib:9000:9400")
-    (apart,) = leading_documents(open_corpus("python-stdlib:9000:9400"), 1)
+    (apart,) = draw_validation_set(open_corpus("python-stdlib:9000:9400")).split()
     assert hold_out(corpus).text.targets.flatten().tolist() == apart[:320].tolist()
     with pytest.raises(DataError, match="START < END"):
         open_corpus("python-stdlib:5:99999999999")

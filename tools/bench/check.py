@@ -122,9 +122,8 @@ class Checklist:
     def _source(self) -> str:
         with storage_errors(self.job.run.dir):
             self._start: Start = find_start(self.job, RunFolder(self.job.run.dir))
-        files, step = self._start.source.files, self._start.step
+        step, text = self._start.step, self._start.source.summary()
         self.facts["resumes_from_step"] = step
-        text = f"{len(files):,} files, {sum(file.size for file in files) / 1e9:.3g} GB"
         if self._start.source.record.commit and not get_token():
             text += "; set HF_TOKEN, as the Hub allows far fewer requests without one"
         return f"{text}; unchanged since step {step}, where the run resumes" if step else text
@@ -132,7 +131,7 @@ class Checklist:
     def _budget(self) -> str:
         start = self._start
         corpus = Corpus(start.source, start.job.data, start.tokenizer)
-        found = corpus_statistics(corpus, hold_out(corpus))
+        found = corpus_statistics(corpus, hold_out(corpus, start.validation_set))
         self.facts["training_tokens"] = found.training_tokens
         if shortfall := budget_shortfall(start.job, found, steps_done=0):
             raise JobError(shortfall)

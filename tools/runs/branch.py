@@ -5,8 +5,14 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from ...checkpoints.store import Checkpoint
+from ...data.errors import DataError
+from ...data.order.corpus import Corpus
+from ...data.order.held_out import hold_out
 from ...data.order.stream import Cursor
+from ...data.order.validation_set import ValidationSet
+from ...data.settings import VERSION
 from ...data.sources.listing import SourceRecord, find_source
+from ...data.tokenizer import Tokenizer
 from ...trainer.config.changes import differences, stored_job
 from ...trainer.config.job import Job
 from ...trainer.config.job_file import job_from, parse_overrides
@@ -16,8 +22,8 @@ from ...trainer.monitoring.wandb_mirror import new_run_id
 from ...trainer.run.folder import RunFolder
 from ...trainer.run.status import Status, write_status
 
-_FIXED = ("model.", "data.tokenizer", "data.end_of_text", "optimizer.name")
-_REORDERING = {"run.seed", "data.column", "data.text_documents"}
+_FIXED = ("model.", "data.tokenizer", "data.end_of_text", "data.version", "optimizer.name")
+_REORDERING = {"run.seed", "data.column", "data.text_documents", "data.separator", "data.stream"}
 
 
 def branch(
@@ -50,6 +56,7 @@ def branch(
         manifest = checkpoint.manifest
         tokenizer, record = parent.tokenizer(checkpoint), parent.source_record(checkpoint)
         rows, notes = parent.rows(checkpoint), parent.notes(checkpoint)
+        held_out = parent.validation_set(checkpoint)
 
     if skip:
         asked["train.skip_steps"] = sorted({*old.train.skip_steps, *skip})
@@ -57,11 +64,29 @@ def branch(
     changes = differences(old, job)
     if fixed := [text for key, text in changes.items() if key.startswith(_FIXED)]:
         raise JobError(f"a checkpoint cannot be carried over these changes: {', '.join(fixed)}")
-    record, is_other_source = _source_of(job, changes, record)
-    for key in ("data.validation_tokens", "data.validation_source"):
-        if key in changes and not is_other_source:
-            raise JobError(f"{key} cannot change: it decides what was trained on")
-    starts_over = is_other_source or bool(changes.keys() & _REORDERING)
+    said = [f"branched {run} at step {manifest.step}: {', '.join(changes.values())}"]
+    if "data.validation_tokens" in changes and not asked.keys() & {
+        "data.source",
+        "data.validation_source",
+    }:
+        raise JobError("data.validation_tokens cannot change: it decides what was trained on")
+    new = _other_source(job, record) if "data.source" in asked else None
+    starts_over = bool(new or changes.keys() & _REORDERING)
+    if starts_over:
+        said.append("the data starts from the beginning of its new order")
+    if is_redrawn := "data.validation_source" in asked or "data.validation_tokens" in changes:
+        held_out = None
+    elif starts_over and not held_out:  # the parent predates stored validation sets
+        held_out = _drawn_again(old, record, tokenizer, notes)
+    if not held_out and (starts_over or is_redrawn):
+        said.append("the validation text is drawn anew, and the parent may have trained on it")
+    if said[1:] or "data.context" in changes:
+        notes.pop("validation_hash", None)
+    if new:  # with no cursor to keep, it takes today's rules
+        record, job = (
+            new,
+            job.changed("data", version=VERSION, stream=asked.get("data.stream", "auto")),
+        )
     manifest = replace(
         manifest,
         job=job.model_dump(),
@@ -79,14 +104,10 @@ def branch(
         # First, so that a branch that was cut short is refused and not trained from step 0.
         at = manifest.step
         write_status(child, Status("stopped", at, job.train.steps, "branched", last_checkpoint=at))
-        files = child.describe(job, record, tokenizer, notes)
+        files = child.describe(job, record, tokenizer, held_out, notes)
         files[METRICS_FILE] = MetricsLog(child, rows).content()
         child.checkpoints.write(Checkpoint(manifest, checkpoint.tensors, files))
-    return [
-        f"branched {run} at step {manifest.step}: {', '.join(changes.values())}",
-        *(["the data starts from the beginning of its new order"] if starts_over else []),
-        f"train it with: slotstack train {to}",
-    ]
+    return [*said, f"train it with: slotstack train {to}"]
 
 
 def _branched_job(old: Job, step: int, decay: int | None, asked: dict[str, Any]) -> Job:
@@ -107,11 +128,22 @@ def _branched_job(old: Job, step: int, decay: int | None, asked: dict[str, Any])
     return job
 
 
-def _source_of(
-    job: Job, changes: dict[str, str], old: SourceRecord | None
-) -> tuple[SourceRecord | None, bool]:
-    """Return the branch's record, and whether its content differs from the parent's."""
-    if "data.source" not in changes:
-        return old, False
-    new = find_source(job.data.source).record
-    return new, old is None or bool(new.changes_since(old))
+def _other_source(job: Job, old: SourceRecord | None) -> SourceRecord | None:
+    """Return the record of the branch's source, if its content is not that of the parent's."""
+    if old and not find_source(job.data.source, None, job.data.version).record.changes_since(old):
+        return None
+    return find_source(job.data.source).record
+
+
+def _drawn_again(
+    job: Job, record: SourceRecord | None, tokenizer: Tokenizer, notes: dict[str, Any]
+) -> ValidationSet | None:
+    """Return a run's validation set from its source, if that still gives the same text."""
+    try:
+        source = find_source(job.data.source, record, job.data.version)
+        validation = hold_out(Corpus(source, job.data, tokenizer))
+    except DataError:
+        return None
+    return (
+        validation.documents if validation.text.digest() == notes.get("validation_hash") else None
+    )

@@ -1,6 +1,7 @@
 """`slotstack replay` rebuilds one step's gradient, and takes it apart by sequence and parameter."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 from tqdm import trange
 
+from ...data.order.validation_set import VALIDATION_SET_FILE, ValidationSet
 from ...trainer.config.job import Job
 from ...trainer.config.job_file import load_job
 from ...trainer.distributed.engine import Engine
@@ -79,7 +81,8 @@ def _start_before(step: int, job: Job, folder: RunFolder) -> Start:
         return start_from(job, folder, folder.checkpoints.chosen(earlier[-1]))
     if origin := folder.notes().get("branched_from"):
         raise JobError(f"{folder.url} has no checkpoint before step {step}; try {origin['run']}")
-    return fresh_start(job, folder, folder.source_record())
+    held_out = ValidationSet.decode(folder.read(VALIDATION_SET_FILE))
+    return replace(fresh_start(job, folder, folder.source_record()), validation_set=held_out)
 
 
 def _by_sequence(engine: Engine, batch: Tensor, norm: float) -> list[list[float]]:

@@ -1,6 +1,7 @@
 """These functions say how two jobs differ, and whether one may resume the other."""
 
 from ...checkpoints.manifest import Manifest
+from ...data.settings import FIRST_VERSION
 from ..errors import JobError
 from .job import Job
 
@@ -30,7 +31,8 @@ _LENGTH = ("train.steps", "schedule.decay_steps")
 
 
 def stored_job(manifest: Manifest) -> Job:
-    return Job.model_validate(manifest.job)
+    """Return a checkpoint's job. One that predates `data.version` has the first."""
+    return Job.model_validate(manifest.job | {"data": FIRST_VERSION | manifest.job["data"]})
 
 
 def differences(old: Job, new: Job) -> dict[str, str]:
@@ -50,7 +52,8 @@ def continuation(job: Job, manifest: Manifest) -> tuple[Job, list[str]]:
         job = job.changed("schedule", warmup_steps=old.schedule.warmup_steps)
     if job.schedule.decay_steps is None and job.train.steps == old.train.steps:
         job = job.changed("schedule", decay_steps=old.schedule.decay_steps)
-    job = job.resolved()
+    stream = old.data.stream if job.data.stream == "auto" else job.data.stream
+    job = job.changed("data", version=old.data.version, stream=stream).resolved()
     last_stable = min(old.lr_schedule.last_stable_step, job.lr_schedule.last_stable_step)
     allowed = _FREE + (_LENGTH if manifest.step <= last_stable else ())
     changes = differences(old, job)

@@ -15,9 +15,11 @@ from pydantic import ValidationError
 
 from ...checkpoints.folder import Folder
 from ...checkpoints.store import CheckpointStore
+from ...data.settings import FIRST_VERSION
 from ...model.catalog import ARCHITECTURES, config_class
 from ..errors import JobError, storage_errors
 from ..run.status import LOCK_FILE, STATUS_FILE
+from .changes import stored_job
 from .job import Job
 from .yaml_io import parse_yaml, read_settings
 
@@ -58,10 +60,11 @@ def _of_run(url: str) -> dict[str, Any] | None:
     with storage_errors(url):
         content, store = Folder(url).read(JOB_FILE) or b"", CheckpointStore(Folder(url))
         if is_whole(content):  # or defaults would fill the gap
-            flat = _settings(content, f"{url}/{JOB_FILE}")[0]
+            first = {f"data.{key}": value for key, value in FIRST_VERSION.items()}
+            flat = first | _settings(content, f"{url}/{JOB_FILE}")[0]
         elif steps := store.steps():
             log.warning("%s/%s is missing or cut short; using the checkpoint's", url, JOB_FILE)
-            flat = Job.model_validate(store.manifest(steps[-1]).job).flat()
+            flat = stored_job(store.manifest(steps[-1])).flat()
         else:
             raise JobError(f"{url} is not a run: it has no whole {JOB_FILE}")
     return flat | {"run.dir": url, "run.stop_at_step": None}

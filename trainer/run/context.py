@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any, Self
 
@@ -32,7 +33,7 @@ from .folder import RunFolder
 from .hosts import note_host
 from .lock import RunLock
 from .recorder import FolderRecorder, Recorder
-from .start import Start, check_budget, find_start, starting_weights
+from .start import Start, check_budget, check_validation, find_start, starting_weights
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +122,9 @@ class Run:
             self._lock = None if self._replay_from else RunLock(folder.url)
             self._start = start = (self._replay_from or find_start)(self.job, folder)
         require_room(start.job, start.tokenizer.vocab_size, self.ranks.device)
-        self._loader = Loader(start.source, start.job.data, start.tokenizer, start.order)
+        self._loader = Loader(
+            start.source, start.job.data, start.tokenizer, start.order, start.validation_set
+        )
         self._stack.callback(self._loader.close)
         spikes = SpikeDetector(start.rows, start.job.diagnostics.spike_dumps)
         return start.job, start.step, start.saved_step or 0, start.tokenizer, spikes
@@ -129,6 +132,8 @@ class Run:
     def _hold_out(self) -> tuple[Validation, CorpusStatistics | None]:
         assert self._start and self._loader
         validation, statistics = self._loader.held_out()
+        check_validation(self._start, validation)
+        self._start = replace(self._start, validation_set=validation.documents)
         if statistics and not self._replay_from:
             check_budget(self._start, statistics)
         return validation, statistics
@@ -150,6 +155,7 @@ class Run:
         notes, stack = self._notes(statistics), self._stack.enter_context(ExitStack())
         self.recorder = FolderRecorder(stack, self._start, self._lock, self.spikes, notes)
         log.info("%s", _OPENING.format(engine=self.job.engine.name, **notes))
+        log.info("%s", self._start.source.summary())
         if self.step:
             log.info("resuming from step %d", self.step)
         else:

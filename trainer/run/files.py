@@ -18,7 +18,7 @@ class RunFiles:
         earlier = folder.notes(start.checkpoint) if start.checkpoint else {}
         self.notes = {"wandb_id": new_run_id()} | earlier | notes
         self._description = folder.describe(
-            start.job, start.source.record, start.tokenizer, self.notes
+            start.job, start.source.record, start.tokenizer, start.validation_set, self.notes
         )
         self._metrics = MetricsLog(folder, start.rows)
         self.rows = self._metrics.rows

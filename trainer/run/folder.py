@@ -13,8 +13,10 @@ from ...checkpoints.errors import CheckpointError
 from ...checkpoints.folder import Folder
 from ...checkpoints.store import Checkpoint, CheckpointStore
 from ...data.cache import cache_path
+from ...data.order.validation_set import VALIDATION_SET_FILE, ValidationSet
 from ...data.sources.listing import SourceRecord
 from ...data.tokenizer import TOKENIZER_FILE, Tokenizer, TrainedTokenizer, load_tokenizer
+from ..config.changes import stored_job
 from ..config.job import Job
 from ..config.job_file import JOB_FILE
 from ..config.yaml_io import dump_yaml, parse_yaml
@@ -60,6 +62,9 @@ class RunFolder(Folder):
             log.warning("passing over %s/%s, which is damaged", self.url, SOURCE_FILE)
             return None
 
+    def validation_set(self, checkpoint: Checkpoint) -> ValidationSet | None:
+        return ValidationSet.decode(self.copy_of(VALIDATION_SET_FILE, checkpoint))
+
     def rows(self, checkpoint: Checkpoint) -> list[Row]:
         """Return the metrics up to a checkpoint's step."""
         step = checkpoint.manifest.step
@@ -84,9 +89,11 @@ class RunFolder(Folder):
     def tokenizer(self, checkpoint: Checkpoint) -> Tokenizer:
         """Return the tokenizer that a checkpoint was trained with, from the run's own copy."""
         manifest = checkpoint.manifest
-        settings = Job.model_validate(manifest.job).data
+        settings = stored_job(manifest).data
         if definition := self.copy_of(TOKENIZER_FILE, checkpoint):
-            tokenizer: Tokenizer = TrainedTokenizer(definition, settings.end_of_text)
+            tokenizer: Tokenizer = TrainedTokenizer(
+                definition, settings.end_of_text, settings.version
+            )
             if tokenizer.fingerprint == manifest.tokenizer_fingerprint:
                 return tokenizer
         tokenizer = load_tokenizer(settings)
@@ -105,9 +112,14 @@ class RunFolder(Folder):
             )
 
     def describe(
-        self, job: Job, source: SourceRecord | None, tokenizer: Tokenizer, notes: dict[str, Any]
+        self,
+        job: Job,
+        source: SourceRecord | None,
+        tokenizer: Tokenizer,
+        validation: ValidationSet | None,
+        notes: dict[str, Any],
     ) -> dict[str, bytes]:
-        """Write job.yaml, source.json and tokenizer.json, and return their contents by name."""
+        """Write the files that stay the same through a launch, and return them by name."""
         versions = {"python": platform.python_version()}
         for library in _LIBRARIES:
             with suppress(metadata.PackageNotFoundError):
@@ -121,6 +133,7 @@ class RunFolder(Folder):
         contents = {
             SOURCE_FILE: source.model_dump_json().encode() if source else None,
             TOKENIZER_FILE: tokenizer.definition,
+            VALIDATION_SET_FILE: validation.encode() if validation else None,
             JOB_FILE: dump_yaml(job.model_dump() | {"recorded": recorded}),
         }
         files = {name: content for name, content in contents.items() if content}

@@ -1,6 +1,7 @@
 """These functions find where a launch starts from. They read much and write nothing."""
 
 import logging
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -10,8 +11,10 @@ from torch import Tensor
 from ...checkpoints.errors import CheckpointError
 from ...checkpoints.store import WEIGHTS_FILE, Checkpoint
 from ...data.errors import DataError
-from ...data.order.held_out import CorpusStatistics
+from ...data.order.corpus import Corpus
+from ...data.order.held_out import CorpusStatistics, Validation
 from ...data.order.stream import Cursor, Order
+from ...data.order.validation_set import ValidationSet
 from ...data.sources.listing import Source, SourceRecord, find_source
 from ...data.tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
 from ...model.catalog import build
@@ -39,6 +42,7 @@ class Start:
     rows: list[Row]  # the metrics up to the checkpoint
     changes: list[str]  # harmless ones, since the checkpoint
     saved_step: int | None = None  # of the run folder's own newest checkpoint
+    validation_set: ValidationSet | None = None  # None: it has yet to be drawn from the source
 
     @property
     def step(self) -> int:
@@ -91,15 +95,26 @@ def find_start(job: Job, folder: RunFolder) -> Start:
 
 
 def fresh_start(job: Job, folder: RunFolder, known: SourceRecord | None = None) -> Start:
-    source = find_source(job.data.source, known)
-    return Start(job.resolved(), folder, source, load_tokenizer(job.data), None, [], [])
+    source, tokenizer = (
+        find_source(job.data.source, known, job.data.version),
+        load_tokenizer(job.data),
+    )
+    return Start(
+        _settled(job.resolved(), source, tokenizer), folder, source, tokenizer, None, [], []
+    )
+
+
+def _settled(job: Job, source: Source, tokenizer: Tokenizer) -> Job:
+    """Write out `data.stream`, so that the order stays as it is wherever the source is moved."""
+    is_streamed = Corpus(source, job.data, tokenizer).is_streamed
+    return job.changed("data", stream="always" if is_streamed else "never")
 
 
 def start_from(job: Job, folder: RunFolder, checkpoint: Checkpoint) -> Start:
     manifest = checkpoint.manifest
     job, changes = continuation(job, manifest)
     known = folder.source_record(checkpoint)
-    source = find_source(job.data.source, known)
+    source = find_source(job.data.source, known, job.data.version)
     if known:
         differences = source.record.changes_since(known)
     else:  # the checkpoint was copied here without the run's other files
@@ -109,7 +124,9 @@ def start_from(job: Job, folder: RunFolder, checkpoint: Checkpoint) -> Start:
         more = f" and {len(differences) - 5} more" if len(differences) > 5 else ""
         raise DataError(
             f"data.source {job.data.source} is not the data that {folder.url} was trained on: "
-            f"{', '.join(differences[:5])}{more}. To go on with other data, use `slotstack branch`"
+            f"{', '.join(differences[:5])}{more}. To go on with it as it is now, use "
+            f"`slotstack branch {shlex.quote(folder.url)} --to NEW_DIR "
+            f"{shlex.quote(f'data.source={job.data.source}')}`"
         )
     old_name = stored_job(manifest).data.tokenizer
     kept = folder.copy_of(TOKENIZER_FILE, checkpoint) if job.data.tokenizer == old_name else None
@@ -119,8 +136,22 @@ def start_from(job: Job, folder: RunFolder, checkpoint: Checkpoint) -> Start:
             f"data.tokenizer {job.data.tokenizer} is not the tokenizer that {folder.url} was "
             f"trained with, which was {old_name} as it then stood"
         )
-    rows = folder.rows(checkpoint)
-    return Start(job, folder, source, tokenizer, checkpoint, rows, changes, manifest.step)
+    job, rows = _settled(job, source, tokenizer), folder.rows(checkpoint)
+    held_out = folder.validation_set(checkpoint)
+    return Start(job, folder, source, tokenizer, checkpoint, rows, changes, manifest.step, held_out)
+
+
+def check_validation(start: Start, validation: Validation) -> None:
+    """Refuse to resume with validation text that was drawn again and has come out otherwise."""
+    if start.checkpoint and not start.validation_set:
+        expected = start.folder.notes(start.checkpoint).get("validation_hash")
+        if expected not in (None, validation.text.digest()):
+            raise DataError(
+                f"{start.folder.url} has no copy of its validation text, and its source no longer "
+                "gives that text. Restore the source, or go on with other text by "
+                f"`slotstack branch {shlex.quote(start.folder.url)} --to NEW_DIR "
+                "data.validation_source=TEXT`"
+            )
 
 
 def starting_weights(start: Start, statistics: CorpusStatistics | None) -> Mapping[str, Tensor]:
