@@ -35,6 +35,7 @@ class Tokenizer(ABC):
     definition: bytes | None  # the contents of tokenizer.json, where there is one
     fingerprint: str
     end_name = "<|endoftext|>"
+    unknown: int | None = None  # the id of what it has no token for
     possible_ends: Mapping[str, int] = MappingProxyType(
         {}
     )  # that other tools put between documents
@@ -178,6 +179,8 @@ class TrainedTokenizer(Tokenizer):
                 "name its end-of-text token in data.end_of_text"
             )
         self.end_name, self.end_of_text = ends[0], self._ids[ends[0]]
+        model = self._spec["model"]
+        self.unknown = model.get("unk_id", self._ids.get(model.get("unk_token")))
         marks = (name for name in (*USUAL_ENDS, *_USUAL_STARTS) if name in self._ids)
         self.possible_ends = {name: self._ids[name] for name in marks}
         identity = [self._spec | {"truncation": None, "padding": None}, self.end_of_text]

@@ -35,6 +35,8 @@ class Overlap:
 
     def __init__(self, held_out: list[Tokens], tokenizer: Tokenizer) -> None:
         letters = [b"".join(each.split()).lower() for each in tokenizer.token_bytes]
+        if tokenizer.unknown is not None:  # which to some tokenizers is a line end too
+            letters[tokenizer.unknown] = b""
         numbers = {b"": 0}
         self._spellings = np.array(
             [numbers.setdefault(each, len(numbers)) for each in letters], "u4"

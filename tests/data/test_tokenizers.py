@@ -20,7 +20,11 @@ from slotstack.data.settings import DataSettings
 from slotstack.data.tokenizer import load_tokenizer
 from slotstack.tools.runs.trained import Trained
 
-WORDS = ["the", "of", "and", "river", "stone", "market", "winter", "garden", "because", "little", "morning", "between", "window", "letter", "travel", "answer", "machine", "yellow", "careful", "kitchen", "bridge", "remember", "evening", "silver", "doctor", "mountain", "picture", "quietly", "harbour", "lantern", "telescope", "umbrella", "neighbour", "chocolate", "philosophy"]
+WORDS = """
+    the of and river stone market winter garden because little morning between window letter
+    travel answer machine yellow careful kitchen bridge remember evening silver doctor mountain
+    picture quietly harbour lantern telescope umbrella neighbour chocolate philosophy
+""".split()  # noqa: SIM905
 FRAGMENTS = st.sampled_from(
     ["</s>", "<|endoftext|>", "[SEP]", " ", "\n", "the", "The", "é", "槽", "🙂", "<"]
 )
