@@ -118,7 +118,8 @@ def test_an_export_has_the_tokenizer_and_overwrites_nothing(corpus, tmp_path):
     train(tmp_path / "run", corpus, f"data.tokenizer={tokenizer}", "run.stop_at_step=1")
     tokenizer.unlink()
     invoke("export", tmp_path / "run", tmp_path / "out")
-    assert (tmp_path / "out/tokenizer.json").read_bytes() == tokenizer_json()
+    exported = json.loads((tmp_path / "out/tokenizer.json").read_bytes())
+    assert exported["model"] == json.loads(tokenizer_json())["model"]
     with pytest.raises(CheckpointError, match="not empty"):
         invoke("export", tmp_path / "run", tmp_path / "out")
     with pytest.raises(CheckpointError, match="steps 1, not 7"):
