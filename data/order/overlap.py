@@ -6,6 +6,7 @@ text is looked up once a step, so any shared stretch of four steps is seen.
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,18 @@ _LONG_STEPS = 12  # a stretch this long counts, and a line of boilerplate is sho
 _LOW_BYTE = np.uint64(0xFF)
 
 
+@lru_cache(1)
+def _spellings(tokenizer: Tokenizer) -> tuple[Tokens, Places]:
+    """Number the tokens by their letters, with 0 for white space, and count those letters."""
+    letters = [b"".join(each.split()).lower() for each in tokenizer.token_bytes]
+    if tokenizer.unknown is not None:  # which to some tokenizers is a line end too
+        letters[tokenizer.unknown] = b""
+    numbers = {b"": 0}
+    spellings = np.array([numbers.setdefault(each, len(numbers)) for each in letters], np.uint32)
+    spellings[tokenizer.end_of_text] = len(numbers)
+    return spellings, np.array([*map(len, letters)])
+
+
 class Overlap:
     """A shared stretch counts if it is long, or is half of either of its two documents.
 
@@ -34,19 +47,11 @@ class Overlap:
     """
 
     def __init__(self, held_out: list[Tokens], tokenizer: Tokenizer) -> None:
-        letters = [b"".join(each.split()).lower() for each in tokenizer.token_bytes]
-        if tokenizer.unknown is not None:  # which to some tokenizers is a line end too
-            letters[tokenizer.unknown] = b""
-        numbers = {b"": 0}
-        self._spellings = np.array(
-            [numbers.setdefault(each, len(numbers)) for each in letters], "u4"
-        )
-        self._end = tokenizer.end_of_text
-        self._spellings[self._end] = len(numbers)
+        self._end, (self._spellings, letters) = tokenizer.end_of_text, _spellings(tokenizer)
         stream, places, ids, starts = self._without_spaces(held_out)
         counts = np.bincount(stream[places], minlength=len(letters))
         counts[self._end] = 0
-        letters_a_token = max(1, int(counts @ [*map(len, letters)]) / max(1, int(counts.sum())))
+        letters_a_token = max(1, int(counts @ letters) / max(1, int(counts.sum())))
         self._step = step = max(1, round(_STEP_LETTERS / letters_a_token))
         self._factors = SeededGenerator(Purpose.OVERLAP).bits(_SEEN_STEPS * step + 2) | np.uint64(1)
         self._short = np.unique(self._short_hashes(ids, starts)[1])
