@@ -1,7 +1,7 @@
 """Every file is read as chunks: bounded runs of documents that can be fetched on their own."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -32,10 +32,15 @@ _STREAM_BYTES = 2**20  # a request of a stream, of which many are open at once
 
 class Documents(NamedTuple):
     tokens: list[Tokens]
-    text_bytes: Sequence[int] | None = None  # of each one's text, where that is known
+    text_bytes: list[int] | None = None  # of each one's text, where that is known
 
 
-Parts = Iterable[tuple[int, Callable[[], Documents]]]  # each chunk's size, and how to fetch it
+class Fetched(NamedTuple):
+    tokens: list[Tokens]
+    text_bytes: Iterable[int] | None = None  # which may be counted only once it is asked for
+
+
+Parts = Iterable[tuple[int, Callable[[], Fetched]]]  # each chunk's size, and how to fetch it
 
 
 @dataclass(frozen=True)
@@ -43,20 +48,20 @@ class Chunk:
     file: SourceFile
     number: int
     stored_bytes: float  # its share of the file, for estimating a source's tokens
-    fetch: Callable[[], Documents]
+    fetch: Callable[[], Fetched]
 
-    def read(self) -> Documents:
+    def read(self, with_bytes: bool = True) -> Documents:
         """Return the documents that have any tokens."""
         with _blaming(self.file):
             tokens, text_bytes = self.fetch()
         has_any = [len(document) > 0 for document in tokens]
         return Documents(
             list(compress(tokens, has_any)),
-            None if text_bytes is None else list(compress(text_bytes, has_any)),
+            list(compress(text_bytes, has_any)) if with_bytes and text_bytes is not None else None,
         )
 
     def documents(self) -> list[Tokens]:
-        return self.read().tokens
+        return self.read(with_bytes=False).tokens
 
 
 @contextmanager
@@ -162,10 +167,9 @@ def _tokenized(parts: parquet.TextParts, tokenizer: Tokenizer) -> Parts:
     return [(size, partial(_encoded, texts, tokenizer)) for size, texts in parts]
 
 
-def _encoded(read: Callable[[], list[str]], tokenizer: Tokenizer) -> Documents:
+def _encoded(read: Callable[[], list[str]], tokenizer: Tokenizer) -> Fetched:
     texts = read()
-    sizes = [len(text) if text.isascii() else len(text.encode()) for text in texts]
-    return Documents(tokenizer.encode(texts), sizes)
+    return Fetched(tokenizer.encode(texts), (len(text.encode()) for text in texts))
 
 
 def _bounded(texts: Iterator[str]) -> Iterator[list[str]]:

@@ -18,7 +18,7 @@ from ..settings import DataSettings
 from ..sources.files import SourceFile
 from ..tokenizer import Tokenizer
 from . import parquet
-from .chunks import Documents, Parts
+from .chunks import Documents, Fetched, Parts
 
 FORMAT = 1
 SUFFIX = ".tokens"
@@ -88,13 +88,13 @@ def write(out: IO[bytes], chunks: Iterable[Documents]) -> None:
 def parts(file: SourceFile, settings: DataSettings, tokenizer: Tokenizer) -> Parts:
     footer = pq.read_metadata(file.open(settings.outage_minutes))
 
-    def documents(chunk: int) -> Documents:
+    def documents(chunk: int) -> Fetched:
         shard = parquet.reader(file.open(settings.outage_minutes), footer)
         row = shard.read_row_group(chunk, use_threads=False)
         tokens = np.frombuffer(row["tokens"][0].as_buffer(), tokenizer.dtype)
         ends = np.frombuffer(row["lengths"][0].as_buffer(), _LENGTH).cumsum().tolist()
         sizes = row["text_bytes"][0].as_py() if "text_bytes" in row.column_names else None
-        return Documents(
+        return Fetched(
             [tokens[start:end] for start, end in zip([0, *ends], ends, strict=False)],
             None if sizes is None else np.frombuffer(sizes, _LENGTH).tolist(),
         )

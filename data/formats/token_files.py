@@ -16,7 +16,7 @@ from ..errors import DataError
 from ..settings import DataSettings
 from ..sources.files import SourceFile
 from ..tokenizer import Tokenizer, Tokens
-from .chunks import Documents, Parts
+from .chunks import Fetched, Parts
 from .text import MAX_DOCUMENT_CHARACTERS
 
 _HEADER_BYTES = 1024
@@ -105,7 +105,7 @@ def _split(tokens: Tokens, end_of_text: int) -> list[Tokens]:
     return [tokens[a + 1 : b] for a, b in zip([-1, *marks], [*marks, len(tokens)], strict=True)]
 
 
-def _between_ends(file: _TokenFile, start: int) -> Documents:
+def _between_ends(file: _TokenFile, start: int) -> Fetched:
     """Return the documents that start in the chunk, following the last past the chunk's end."""
     tokens, end = file.read(start, _CHUNK_TOKENS), file.tokenizer.end_of_text
     documents = _split(tokens, end)[bool(start) :]  # only a file's first may have no mark before it
@@ -120,14 +120,14 @@ def _between_ends(file: _TokenFile, start: int) -> Documents:
                 f"it goes {MAX_DOCUMENT_CHARACTERS:,} tokens without an end-of-text; "
                 "was it made with data.tokenizer?"
             )
-    return Documents(documents)
+    return Fetched(documents)
 
 
-def _passages(file: _TokenFile, start: int) -> Documents:
+def _passages(file: _TokenFile, start: int) -> Fetched:
     """Cut running text, so that it can be shuffled and held out from."""
     pieces = _split(file.read(start, _CHUNK_TOKENS), file.tokenizer.end_of_text)
     size = _PASSAGE_TOKENS
-    return Documents([each[at : at + size] for each in pieces for at in range(0, len(each), size)])
+    return Fetched([each[at : at + size] for each in pieces for at in range(0, len(each), size)])
 
 
 def _by_index(index: SourceFile, opened: Callable[[np.dtype[Any]], _TokenFile]) -> Parts:
@@ -148,11 +148,11 @@ def _by_index(index: SourceFile, opened: Callable[[np.dtype[Any]], _TokenFile]) 
         places = numbers(places_at + 8 * first, min(last + 1, sequences) - first)
         return np.append(places // tokens.dtype.itemsize, len(tokens))[: last + 1 - first]
 
-    def documents(first: int, count: int) -> Documents:
+    def documents(first: int, count: int) -> Fetched:
         firsts = numbers(places_at + 8 * (sequences + first), min(count + 1, edges - first))
         cuts = starts(int(firsts[0]), int(firsts[-1]))[firsts - firsts[0]]
         read = np.split(tokens.read(int(cuts[0]), int(cuts[-1] - cuts[0])), cuts[1:-1] - cuts[0])
-        return Documents([d for each in read for d in _split(each, tokens.tokenizer.end_of_text)])
+        return Fetched([d for each in read for d in _split(each, tokens.tokenizer.end_of_text)])
 
     is_whole = index.size >= places_at + 8 * (sequences + edges)
     last = np.diff(starts(sequences - 1, sequences)) if is_whole and sequences else None

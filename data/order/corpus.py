@@ -115,7 +115,7 @@ class Corpus:
         """
 
         def read(chunk: Chunk) -> tuple[Chunk, Documents, Remains]:
-            documents = chunk.read()
+            documents = chunk.read(with_bytes=not look_ahead)  # training has no use for them
             return chunk, documents, cut(documents.tokens)
 
         groups = _dealt(shuffled(self.source.files, *key), _GROUP_FILES)

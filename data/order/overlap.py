@@ -40,6 +40,27 @@ def _spellings(tokenizer: Tokenizer) -> tuple[Tokens, Places]:
     return spellings, np.array([*map(len, letters)])
 
 
+class _BloomFilter:
+    """This rules out nearly every absent hash with one read of memory, where a search takes 23."""
+
+    _BITS = np.uint64(1) << SeededGenerator(Purpose.OVERLAP).below(64, 4 * 2**12).astype(np.uint64)
+    _PATTERNS = np.bitwise_or.reduce(_BITS.reshape(4, -1))  # of four bits, which a hash sets
+
+    def __init__(self, hashes: Hashes) -> None:
+        bits = max(1, len(hashes).bit_length() - 2)
+        self._shift, self._words = np.uint64(64 - bits), np.zeros(2**bits, np.uint64)
+        for some in np.array_split(hashes, 16):
+            np.bitwise_or.at(self._words, *self._locate(some))
+
+    def _locate(self, hashes: Hashes) -> tuple[Places, Hashes]:
+        choices = (hashes >> np.uint64(28)).view(np.int64) & (len(self._PATTERNS) - 1)
+        return (hashes >> self._shift).view(np.int64), self._PATTERNS.take(choices)
+
+    def may_have(self, hashes: Hashes) -> NDArray[np.bool_]:
+        places, patterns = self._locate(hashes)
+        return self._words.take(places) & patterns == patterns
+
+
 class Overlap:
     """A shared stretch counts if it is long, or is half of either of its two documents.
 
@@ -57,11 +78,7 @@ class Overlap:
         self._short = np.unique(self._short_hashes(ids, starts)[1])
         self._index = np.concatenate([*self._entries(ids, starts), [~np.uint64(0)]])
         self._index.sort()
-        # This small table answers for most windows, which are not in the index.
-        bits = min(26, len(self._index).bit_length() + 4)
-        self._shift, self._may_have = np.uint64(64 - bits), np.zeros(2**bits, bool)
-        for some in np.array_split(self._index, 16):
-            self._may_have[some >> self._shift] = True
+        self._bloom = _BloomFilter(self._index)
 
     def _without_spaces(self, documents: list[Tokens]) -> tuple[Tokens, Places, Tokens, Places]:
         """Join documents, each after a mark, and leave out the tokens that are white space.
@@ -125,14 +142,12 @@ class Overlap:
     def _stretches(self, ids: Tokens, starts: Places) -> list[list[int]]:
         """Return the document, the start and the end of each shared stretch that counts."""
         hashes = self._window_hashes(ids)
-        hits = np.flatnonzero(self._may_have[hashes >> self._shift])
-        hits = hits[np.argsort(hashes[hits])]  # in order, they are found several times as fast
+        hits = np.flatnonzero(self._bloom.may_have(hashes))
         found = self._index[np.searchsorted(self._index, hashes[hits])]
         is_hit = found & ~_LOW_BYTE == hashes[hits]
         if not is_hit.any():
             return []
-        order = np.argsort(hits[is_hit])
-        hits, needed = hits[is_hit][order], (found[is_hit] & _LOW_BYTE)[order].astype(np.int64)
+        hits, needed = hits[is_hit], (found[is_hit] & _LOW_BYTE).astype(np.int64)
         owners = np.searchsorted(starts, hits * self._step, "right") - 1
         # A stretch goes on over a gap, as a word at the start of a line may have other tokens.
         gaps = np.diff(hits, prepend=-2 * _LONG_STEPS)

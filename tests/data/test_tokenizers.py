@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers_to_try import NAMES, tokenizer_name
 
-from slotstack.data.formats.chunks import _encoded
+from slotstack.data.formats.chunks import Chunk, _encoded
 from slotstack.data.order.overlap import Overlap
 from slotstack.data.order.sampling import Sample
 from slotstack.data.order.validation_set import ValidationSet
@@ -61,7 +61,9 @@ def test_the_name_of_end_of_text_stays_in_the_text(tokenizer):
 @given(texts=st.lists(TEXTS.map("a{}".format), min_size=1, max_size=5), data=st.data())
 def test_bytes_are_those_of_the_text(tokenizer, texts, data):
     order = [(0, place) for place in range(len(texts))]
-    sample = Sample([_encoded(texts.copy, tokenizer)], order, 0, True)
+    sample = Sample(
+        [Chunk(None, 0, 0, lambda: _encoded(texts.copy, tokenizer)).read()], order, 0, True
+    )
     documents = ValidationSet.decode(ValidationSet.of(sample, 10**6, tokenizer).encode())
     whole = data.draw(st.integers(1, len(texts)))
     targets = int(documents.lengths[:whole].sum()) + whole - 1
