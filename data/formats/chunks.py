@@ -107,7 +107,7 @@ class Format:
         if self.scan and not self.has_index(file, settings, tokenizer):
             with _blaming(file):
                 scan = self.scan(file, settings, _STREAM_BYTES)
-                chunks = _bounded(scan.texts)
+                chunks = _bounded(scan.texts, settings)
                 for number in count():
                     if is_cached("pieces", _key(file, settings)):
                         break
@@ -127,7 +127,7 @@ class Format:
 
         def chunks() -> Iterator[list[str]]:
             assert self.scan
-            return _bounded(self.scan(file, settings, READ_BYTES).texts)
+            return _bounded(self.scan(file, settings, READ_BYTES).texts, settings)
 
         def write(path: Path) -> None:
             if file.size > 2**26:
@@ -172,7 +172,10 @@ def _encoded(read: Callable[[], list[str]], tokenizer: Tokenizer) -> Fetched:
     return Fetched(tokenizer.encode(texts), (len(text.encode()) for text in texts))
 
 
-def _bounded(texts: Iterator[str]) -> Iterator[list[str]]:
+def _bounded(texts: Iterator[str], settings: DataSettings) -> Iterator[list[str]]:
+    if settings.version > 1:  # or a block of the longest documents would take gigabytes
+        most = _CHUNK_CHARACTERS
+        texts = (text[at : at + most] for text in texts for at in range(0, len(text), most))
     chunk: list[str] = []
     characters = 0
     for text in texts:

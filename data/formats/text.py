@@ -19,6 +19,7 @@ MAX_DOCUMENT_CHARACTERS = 2**24  # FineWeb's longest document has 381,395 tokens
 MAX_LINE_CHARACTERS = 8 * MAX_DOCUMENT_CHARACTERS  # room for JSON's escapes and other fields
 _PASSAGE_CHARACTERS = 2**13
 _SEPARATED_CHARACTERS = 2**20  # the same, once a file has shown that it has separators
+_READ_CHARACTERS = 2**22
 READ_BYTES = 2**23
 
 Records = Iterator[tuple[str, Any]]  # where each document is, as in "line 3", and its text
@@ -95,10 +96,10 @@ def records(stream: IO[str], settings: DataSettings) -> Records:
 
 def read_lines(stream: IO[str], start: str = "") -> Iterator[str]:
     number = 0
-    while line := start + stream.readline(MAX_LINE_CHARACTERS):
+    while line := start + stream.readline(_READ_CHARACTERS):
         number, start = number + 1, ""
-        if len(line) >= MAX_LINE_CHARACTERS:
-            raise DataError(f"line {number} is over {MAX_LINE_CHARACTERS:,} characters")
+        if len(line) >= _READ_CHARACTERS:
+            line = _whole_line(line, stream, number)
         try:
             line.encode()
         except UnicodeEncodeError:
@@ -106,6 +107,16 @@ def read_lines(stream: IO[str], start: str = "") -> Iterator[str]:
         if "\0" in line[:2]:
             raise DataError(f"line {number} has a NUL byte, as UTF-16 does; save the file as UTF-8")
         yield line
+
+
+def _whole_line(start: str, stream: IO[str], number: int) -> str:
+    """Read on in pieces, as one call would hold a line that is too long twice over."""
+    pieces = [start]
+    while not pieces[-1].endswith("\n") and (piece := stream.readline(_READ_CHARACTERS)):
+        pieces.append(piece)
+        if sum(map(len, pieces)) >= MAX_LINE_CHARACTERS:
+            raise DataError(f"line {number} is over {MAX_LINE_CHARACTERS:,} characters")
+    return "".join(pieces)
 
 
 def _passages(lines: Iterator[str], separators: set[str]) -> Iterator[tuple[str, str]]:

@@ -81,11 +81,19 @@ def hold_out(corpus: Corpus, stored: ValidationSet | None = None) -> Validation:
 @lru_cache(1)
 def validation_filter(corpus: Corpus, validation: Validation) -> Callable[[list[Tokens]], Remains]:
     """Return the function that takes validation text out of a chunk's documents."""
-    if corpus.settings.version > 1:
-        return Overlap(validation.documents.split(), corpus.tokenizer)
     digest: Callable[..., int] = xxhash.xxh3_64_intdigest
-    held = frozenset(map(digest, validation.documents.split()))
-    return lambda documents: {n: [] for n, each in enumerate(documents) if digest(each) in held}
+    held_out = validation.documents.split()
+    digests = frozenset(map(digest, held_out))
+    overlap = Overlap(held_out, corpus.tokenizer) if corpus.settings.version > 1 else lambda _: {}
+
+    def cut(documents: list[Tokens]) -> Remains:
+        is_copy = [digest(each) in digests for each in documents]
+        others = [number for number, is_one in enumerate(is_copy) if not is_one]
+        found = overlap([documents[number] for number in others]).items()
+        copies: Remains = {number: [] for number, is_one in enumerate(is_copy) if is_one}
+        return copies | {others[place]: pieces for place, pieces in found}
+
+    return cut
 
 
 def corpus_statistics(corpus: Corpus, validation: Validation) -> CorpusStatistics:

@@ -12,7 +12,8 @@ from ..seeding import Purpose, SeededGenerator
 from ..sources.files import SourceFile
 from .corpus import CONNECTIONS, Corpus, shuffled
 
-_LEAST_CHUNKS = 64  # and files, where there are so many
+_CHUNKS = 64  # and files, where there are so many
+_ENOUGH_TOKENS = 2**26  # of large chunks, only so much is read
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ def draw_sample(corpus: Corpus, tokens: int) -> Sample:
     """Read at least so many tokens, unless the source has fewer."""
     if corpus.settings.version == 1:
         return _leading_blocks(corpus, tokens)
-    files, count = shuffled(corpus.source.files, Purpose.HELD_OUT_ORDER), _LEAST_CHUNKS
+    files = shuffled(corpus.source.files, Purpose.HELD_OUT_ORDER)
     read: dict[tuple[str, int], Documents] = {}
 
     def read_once(chunk: Chunk) -> Documents:
@@ -39,6 +40,9 @@ def draw_sample(corpus: Corpus, tokens: int) -> Sample:
             read[key] = chunk.read()
         return read[key]
 
+    first = islice(corpus.stream(files[0]) if corpus.is_streamed else corpus.chunks(files[0]), 1)
+    chunk_tokens = max(1, sum(_token_count(read_once(chunk)) for chunk in first))
+    count = max(1, min(_CHUNKS, _ENOUGH_TOKENS // chunk_tokens))
     with cancelling_pool(CONNECTIONS) as pool:
         while True:
             picks = _picks(corpus, files[:count], count)

@@ -203,7 +203,8 @@ def test_a_missing_source_is_named(tmp_path):
 
 def test_a_document_may_be_long_but_not_without_limit(tmp_path):
     longest = "x" * MAX_DOCUMENT_CHARACTERS
-    assert documents(write_jsonl(tmp_path / "a.jsonl", [longest])) == [longest]
+    assert documents(write_jsonl(tmp_path / "a.jsonl", [longest])) == [longest[: 2**21]] * 8
+    assert documents(tmp_path / "a.jsonl", version=1) == [longest]
     with pytest.raises(DataError, match="line 2: a document is over 16,777,216 characters"):
         documents(write_jsonl(tmp_path / "b.jsonl", ["x", longest + "x"]))
 
