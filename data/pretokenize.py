@@ -20,7 +20,7 @@ def write_shards(corpus: Corpus, url: str) -> int:
     settings, files = corpus.settings, corpus.source.files
     index = shards.Index(
         source=corpus.source.record.model_dump(
-            exclude={"name": True, "files": {"__all__": {"version"}}}
+            exclude={"name": True, "shard_version": True, "files": {"__all__": {"version"}}}
         ),
         column=settings.column,
         text_documents=settings.text_documents,

@@ -19,7 +19,10 @@ def scan(file: SourceFile, settings: DataSettings, buffer_size: int) -> Scan:
         settings.column,
     )
 
+    position = 0.0
+
     def texts() -> Iterator[str]:
+        nonlocal position
         if content.peek().startswith(_FILE_MAGIC):
             reader = pa.ipc.open_file(content)
             batches = map(reader.get_batch, range(reader.num_record_batches))
@@ -28,7 +31,10 @@ def scan(file: SourceFile, settings: DataSettings, buffer_size: int) -> Scan:
         if column not in reader.schema.names:
             raise DataError(no_such_column(column, reader.schema.names))
         for batch in batches:
-            values = (value.as_py() for value in batch.column(column))
-            yield from filter(None, (checked(value, column, "a row") for value in values))
+            start, size = position, content.tell() - position
+            for number, value in enumerate(batch.column(column), start=1):
+                position = start + size * number / len(batch)
+                if text := checked(value.as_py(), column, "a row"):
+                    yield text
 
-    return Scan(texts(), content.tell)
+    return Scan(texts(), lambda: position)

@@ -175,7 +175,8 @@ def _encoded(read: Callable[[], list[str]], tokenizer: Tokenizer) -> Fetched:
 def _bounded(texts: Iterator[str], settings: DataSettings) -> Iterator[list[str]]:
     if settings.version > 1:  # or a block of the longest documents would take gigabytes
         most = _CHUNK_CHARACTERS
-        texts = (text[at : at + most] for text in texts for at in range(0, len(text), most))
+        pieces = (text[at : at + most] for text in texts for at in range(0, len(text), most))
+        texts = (piece for piece in pieces if not piece.isspace())
     chunk: list[str] = []
     characters = 0
     for text in texts:

@@ -1,19 +1,14 @@
 """All text formats are decoded and checked here. Plain text is cut into passages or lines."""
 
-import bz2
-import gzip
 import io
-import lzma
-import sys
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
-
-import pyarrow as pa
 
 from ..errors import DataError
 from ..settings import DataSettings
 from ..sources.files import SourceFile
 from ..tokenizer import USUAL_ENDS
+from .compression import DECOMPRESSORS
 
 MAX_DOCUMENT_CHARACTERS = 2**24  # FineWeb's longest document has 381,395 tokens
 MAX_LINE_CHARACTERS = 8 * MAX_DOCUMENT_CHARACTERS  # room for JSON's escapes and other fields
@@ -47,25 +42,6 @@ def no_such_column(column: str, columns: list[str]) -> str:
     return f"there is no column {column!r}; set data.column to one of: {names}"
 
 
-def _unzstd(content: IO[bytes]) -> Any:
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-
-    # By default it refuses the windows of `zstd --long`.
-    return zstd.open(content, options={zstd.DecompressionParameter.window_log_max: 31})
-
-
-_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
-    "gzip": gzip.open,
-    "bz2": bz2.open,
-    "xz": lzma.open,
-    "zstd": _unzstd,
-    "lz4": lambda content: pa.CompressedInputStream(content, "lz4"),
-}
-
-
 def scan_text(
     read: ReadRecords, file: SourceFile, settings: DataSettings, buffer_size: int
 ) -> Scan:
@@ -73,7 +49,7 @@ def scan_text(
     stored = io.BufferedReader(file.open(settings.outage_minutes), min(buffer_size, file.size + 1))
 
     def texts() -> Iterator[str]:
-        content = _DECOMPRESSORS[file.compression](stored) if file.compression else stored
+        content = DECOMPRESSORS[file.compression](stored) if file.compression else stored
         # Bad bytes are let through to `read_lines`, which knows the line that they are on.
         with io.TextIOWrapper(content, "utf-8-sig", errors="surrogateescape") as stream:
             for where, value in read(stream, settings):

@@ -84,12 +84,12 @@ def validation_filter(corpus: Corpus, validation: Validation) -> Callable[[list[
     digest: Callable[..., int] = xxhash.xxh3_64_intdigest
     held_out = validation.documents.split()
     digests = frozenset(map(digest, held_out))
-    overlap = Overlap(held_out, corpus.tokenizer) if corpus.settings.version > 1 else lambda _: {}
+    overlap = Overlap(held_out, corpus.tokenizer) if corpus.settings.version > 1 else None
 
     def cut(documents: list[Tokens]) -> Remains:
         is_copy = [digest(each) in digests for each in documents]
         others = [number for number, is_one in enumerate(is_copy) if not is_one]
-        found = overlap([documents[number] for number in others]).items()
+        found = overlap([documents[number] for number in others]).items() if overlap else ()
         copies: Remains = {number: [] for number, is_one in enumerate(is_copy) if is_one}
         return copies | {others[place]: pieces for place, pieces in found}
 

@@ -27,7 +27,12 @@ def split_name(name: str) -> tuple[str, str, str | None]:
     path = PurePosixPath(name)
     if compression := _COMPRESSIONS.get(path.suffix.lower()):
         path = path.with_suffix("")
-    return str(path).removesuffix(path.suffix), path.suffix.lower(), compression
+    is_text = path.suffix == ".tokens" and not path.stem.isdecimal()  # WikiText's, and no shard
+    return (
+        str(path).removesuffix(path.suffix),
+        ".txt" if is_text else path.suffix.lower(),
+        compression,
+    )
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+import yaml
+
 from ..errors import DataError
 from ..formats import FORMATS
 from .files import split_name
@@ -73,7 +75,7 @@ def _strays(sizes: Sizes) -> list[str]:
 
 
 def outside_training_split(paths: Collection[str]) -> dict[str, str]:
-    """Return the files that are not of the training split. Folders' names go before files'."""
+    """Return the files that are not of the training split. Any other name rules one out."""
 
     def named(form: str, words: str) -> set[str]:
         return {path for path in paths if re.search(form.format(words), path, re.IGNORECASE)}
@@ -99,7 +101,7 @@ def _chosen_by_card(folder: Path | None) -> set[str] | None:
     try:
         splits = datasets.load_dataset_builder(str(folder)).config.data_files
         return {os.path.relpath(path, folder) for path in splits["train"]}
-    except (KeyError, OSError, ValueError) as error:
+    except (KeyError, OSError, ValueError, yaml.YAMLError) as error:
         raise DataError(
             f"{card} gives no one training split ({str(error).splitlines()[0]}); "
             "let data.source be a subfolder or a glob"
@@ -108,12 +110,16 @@ def _chosen_by_card(folder: Path | None) -> set[str] | None:
 
 def require_most(source: str, sizes: Sizes, reasons: Mapping[str, str]) -> None:
     """Refuse a folder of which more is left out than read, unless as other splits."""
-    read = sum(size for path, size in sizes.items() if path not in reasons)
-    has_splits = OTHER_SPLITS in reasons.values()
-    for reason in (UNKNOWN,) if has_splits and read else (UNKNOWN, NO_SPLIT, OTHER_SPLITS):
+    read = {path: size for path, size in sizes.items() if path not in reasons}
+    kinds = {*map(_suffix, read)}
+    for reason in (UNKNOWN, NO_SPLIT) if read else (UNKNOWN, OTHER_SPLITS):
         paths = [path for path in reasons if reasons[path] == reason]
-        if sum(map(sizes.__getitem__, paths)) > read:
-            example, pattern = max(paths, key=sizes.__getitem__), f"{source.rstrip('/')}/**/*.txt"
+        if reason == NO_SPLIT:  # another kind, such as the text beside its tokens, is no loss
+            paths = [path for path in paths if _suffix(path) in kinds]
+        if sum(map(sizes.__getitem__, paths)) > sum(read.values()):
+            example = max(paths, key=sizes.__getitem__)
+            ending = "".join(Path(next(iter(read), example)).suffixes[-1:])
+            pattern = f"{source.rstrip('/')}/**/*{ending}"
             raise DataError(
                 f"most of data.source {source} would be left out as files {reason}, such as "
                 f"{example}. A glob, such as '{pattern}', takes just what it matches; "

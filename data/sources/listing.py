@@ -31,6 +31,7 @@ _LISTING_MINUTES = 2  # short, because a mistyped host looks just like an outage
 _END_BYTES = 2**16
 _OF_A_RUN = re.compile(
     r"(.*)/(metrics\.jsonl|(source|status|tokenizer|validation)\.json|job\.yaml"
+    r"|validation_set\.safetensors"
     r"|(checkpoints|diagnostics|spikes)/step_\d+.*|wandb(/.*)?)"
 )
 
@@ -56,6 +57,7 @@ class SourceRecord(BaseModel, frozen=True):
     name: str
     commit: str | None = None
     files: list[FileRecord]
+    shard_version: int | None = None  # the `data.version` that made it, if it is token shards
 
     @property
     def fingerprint(self) -> str:
@@ -102,7 +104,7 @@ def find_source(name: str, known: SourceRecord | None = None, version: int = VER
         if built_in := built_in_file(name):
             return Source([built_in], SourceRecord(name=name, files=[_record(built_in)]))
         if hub_name := _as_hub_name(name):
-            return _on_hub(name, hub_name, known if known and known.name == name else None)
+            return _on_hub(name, hub_name, known if known and known.name == name else None, version)
         url = str(STDLIB_FOLDER / "*.py") if name == STDLIB else name
         fs, pattern = fsspec.url_to_fs(url)
         files, left_out = _matching(fs, pattern, name, known, version)
@@ -116,7 +118,9 @@ def find_source(name: str, known: SourceRecord | None = None, version: int = VER
 
 
 def _of_shards(name: str, files: list[SourceFile], index: shards.Index, version: int) -> Source:
-    record = SourceRecord.model_validate(index.source | {"name": name})
+    record = SourceRecord.model_validate(
+        index.source | {"name": name, "shard_version": index.version}
+    )
     pairs = [
         *zip((each for each in files if each.suffix == shards.SUFFIX), record.files, strict=True)
     ]
@@ -136,9 +140,10 @@ def _as_hub_name(name: str) -> hub.HubName | None:
     return hub.HubName.parse(name) if name.startswith(hub.PREFIX) or not looks_local else None
 
 
-def _on_hub(name: str, hub_name: hub.HubName, known: SourceRecord | None) -> Source:
+def _on_hub(name: str, hub_name: hub.HubName, known: SourceRecord | None, version: int) -> Source:
     commit = known.commit if known and known.commit else hub.pin(hub_name, _LISTING_MINUTES)
     fs, root = fsspec.url_to_fs(hub_name.root(commit))
+    left_out: dict[str, list[int]] = {}
     if known:
         listed = [(file.name, file.size, file.digest) for file in known.files]
     else:
@@ -147,14 +152,15 @@ def _on_hub(name: str, hub_name: hub.HubName, known: SourceRecord | None) -> Sou
                 f"{root}/{path}" for path in hub.split_files(hub_name, commit, _LISTING_MINUTES)
             ]
         else:
-            paths = [file.path for file in _matching(fs, f"{root}/{hub_name.files}", name)[0]]
+            found, left_out = _matching(fs, f"{root}/{hub_name.files}", name, version=version)
+            paths = [file.path for file in found]
         infos = retry(lambda: [fs.info(path) for path in paths], name, _LISTING_MINUTES)
         listed = [(i["name"].removeprefix(f"{root}/"), i["size"], i["blob_id"]) for i in infos]
     listed.sort(key=lambda entry: _sort_key(entry[0]))
     files = [SourceFile(fs, f"{root}/{path}", path, size, blob) for path, size, blob in listed]
     _check_formats(files)
     records = [FileRecord(name=path, size=size, digest=blob) for path, size, blob in listed]
-    return Source(files, SourceRecord(name=name, commit=commit, files=records))
+    return Source(files, SourceRecord(name=name, commit=commit, files=records), left_out=left_out)
 
 
 def _matching(
@@ -270,6 +276,9 @@ def _record(file: SourceFile) -> FileRecord:
     ends += file.read(max(_END_BYTES, file.size - _END_BYTES), file.size, _LISTING_MINUTES)
     is_local = isinstance(file.fs, LocalFileSystem)
     whole, version = (_whole_digest(file), None) if is_local else (None, file.version)
+    if file.suffix == ".bin" and (index := file.beside(".idx", _LISTING_MINUTES)):
+        of_index = _record(index)
+        ends, whole = ends + of_index.digest.encode(), whole and f"{whole}{of_index.whole_digest}"
     digest = xxhash.xxh3_64_hexdigest(ends)
     return FileRecord(
         name=file.name, size=file.size, digest=digest, whole_digest=whole, version=version

@@ -95,6 +95,10 @@ SAVED = {
     "two-frames.jsonl.zst": zstd(jsonl()[:999]) + zstd(jsonl()[999:]),
     "long.jsonl.zst": long_zstd(jsonl()),
     "two-streams.jsonl.bz2": bz2.compress(jsonl()[:999]) + bz2.compress(jsonl()[999:], 1),
+    "padded.jsonl.xz": lzma.compress(jsonl()[:999])
+    + bytes(8)
+    + lzma.compress(jsonl()[999:])
+    + bytes(4),
     "a.jsonl.xz": lzma.compress(windows(jsonl())),
     "a.csv.lzma": lzma.compress(table(), lzma.FORMAT_ALONE),
     "a.jsonl.lz4": pa.compress(jsonl(), "lz4", asbytes=True),
@@ -181,6 +185,10 @@ BROKEN = {
     "cut.jsonl.gz": (gzip.compress(jsonl())[:-200], "ended before"),
     "cut.jsonl.zst": (zstd(jsonl())[:-200], "ended before"),
     "cut.jsonl.xz": (lzma.compress(jsonl())[:-200], "ended before"),
+    "second.jsonl.xz": (lzma.compress(jsonl()) + b"?" + lzma.compress(jsonl())[1:], "format"),
+    "second.jsonl.bz2": (bz2.compress(jsonl()) + b"?" + bz2.compress(jsonl())[1:], "bz2"),
+    "second.jsonl.gz": (gzip.compress(jsonl()) + b"?" + gzip.compress(jsonl())[1:], "gzip"),
+    "second.jsonl.zst": (zstd(jsonl()) + b"?" + zstd(jsonl())[1:], "frame"),
     "cut.parquet": (parquet(TEXTS)[:-9], "magic bytes"),
     "weights.bin": (b"\7" * 2000, "it has token 1799, which data.tokenizer does not"),
     "a.docx": (b"PK", "not one of these kinds"),
@@ -204,6 +212,9 @@ def test_a_missing_source_is_named(tmp_path):
 def test_a_document_may_be_long_but_not_without_limit(tmp_path):
     longest = "x" * MAX_DOCUMENT_CHARACTERS
     assert documents(write_jsonl(tmp_path / "a.jsonl", [longest])) == [longest[: 2**21]] * 8
+    opened = open_corpus(write_jsonl(tmp_path / "c.jsonl", [longest[: 2**21] + "\n"]))
+    assert len(next(opened.stream(opened.source.files[0])).documents()) == 1
+    assert len(list(opened.stream(opened.source.files[0]))) == 1  # no chunk of white space
     assert documents(tmp_path / "a.jsonl", version=1) == [longest]
     with pytest.raises(DataError, match="line 2: a document is over 16,777,216 characters"):
         documents(write_jsonl(tmp_path / "b.jsonl", ["x", longest + "x"]))

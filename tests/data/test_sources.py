@@ -5,14 +5,18 @@ import json
 import struct
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from helpers import batch_hashes, documents, invoke, open_corpus, sentences, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import feather
 from tokenizers_to_try import tokenizer_name
 
 from slotstack.data.errors import DataError
 from slotstack.data.formats import token_files
+from slotstack.data.order.held_out import corpus_statistics, hold_out
 from slotstack.data.sources import folders
 from slotstack.data.sources.listing import find_source
 
@@ -32,6 +36,7 @@ def names(source):
 @pytest.mark.parametrize(
     ("read", "others"),
     [
+        (["wiki.train.tokens"], ["wiki.valid.tokens", "wiki.test.tokens"]),
         (["wiki.train.raw"], ["wiki.valid.raw", "wiki.test.raw"]),
         (["data/train-00000-of-00001.parquet"], ["data/validation-00000-of-00001.parquet"]),
         (["fineweb_train_000001.bin"], ["fineweb_val_000000.bin"]),
@@ -59,6 +64,7 @@ def test_a_glob_takes_just_what_it_matches(tmp_path):
     [
         ({"a.txt": 10, "b.docx": 11}, r"unknown formats, such as b\.docx"),
         ({"train-journey.md": 10, "b.md": 11}, r"no split, such as b\.md"),
+        ({"The Night Train.txt": 10, "The Turing Test.txt": 1, "b.txt": 11}, "no split"),
         ({"valid.txt": 10, "test.txt": 11}, "other splits"),
     ],
 )
@@ -192,9 +198,26 @@ def test_megatron_files(tmp_path, monkeypatch, code, dtype, end):
     np.concatenate(sequences).astype(dtype).tofile(path := tmp_path / "a_text_document.bin")
     for source in (tmp_path, path, path.with_suffix(""), tmp_path / "a*"):
         assert documents(source) == TEXTS
+    before, index = find_source(str(path)).record, path.with_suffix(".idx")
+    index.write_bytes(index.read_bytes()[:-16] + struct.pack("<2q", *firsts[-2:] - [1, 0]))
+    assert find_source(str(path)).record.changes_since(before)
     path.write_bytes(path.read_bytes()[:-8])
     with pytest.raises(DataError, match="not of the size"):
         documents(path)
+
+
+@pytest.mark.parametrize("name", ["a.feather", "a.parquet", "a.jsonl"])
+def test_the_size_of_a_streamed_source_is_estimated(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("slotstack.data.order.held_out._PRIOR_TOKENS", 1000)
+    monkeypatch.setattr("slotstack.data.order.sampling._CHUNKS", 4)
+    monkeypatch.setattr("slotstack.data.formats.parquet._MAX_ROW_GROUP_BYTES", 1000)
+    rows = pa.table({"text": (texts := sentences(20_000))})
+    writers = {"a.feather": feather.write_feather, "a.parquet": pq.write_table}
+    writers.get(name, lambda _, path: write_jsonl(path, texts))(rows, tmp_path / name)
+    corpus = open_corpus(tmp_path / name, stream="always")
+    found = corpus_statistics(corpus, hold_out(corpus))
+    assert not found.is_exact
+    assert found.training_tokens == pytest.approx(sum(len(t.encode()) + 1 for t in texts), rel=0.05)
 
 
 def test_a_stream_gives_a_batch_before_any_file_is_fetched_whole(hub, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """`slotstack branch` makes a new run that begins at another's checkpoint."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -76,10 +77,9 @@ def branch(
         said.append("the data starts from the beginning of its new order")
     if is_redrawn := "data.validation_source" in asked or "data.validation_tokens" in changes:
         held_out = None
+        said.append("the validation text is drawn anew, and the parent may have trained on it")
     elif starts_over and not held_out:  # the parent predates stored validation sets
         held_out = _drawn_again(old, record, tokenizer, notes)
-    if not held_out and (starts_over or is_redrawn):
-        said.append("the validation text is drawn anew, and the parent may have trained on it")
     if said[1:] or "data.context" in changes:
         notes.pop("validation_hash", None)
     if new:  # with no cursor to keep, it takes today's rules
@@ -137,13 +137,14 @@ def _other_source(job: Job, old: SourceRecord | None) -> SourceRecord | None:
 
 def _drawn_again(
     job: Job, record: SourceRecord | None, tokenizer: Tokenizer, notes: dict[str, Any]
-) -> ValidationSet | None:
-    """Return a run's validation set from its source, if that still gives the same text."""
-    try:
+) -> ValidationSet:
+    """Return a run's validation set from its source, which has to give the same text still."""
+    with suppress(DataError):
         source = find_source(job.data.source, record, job.data.version)
         validation = hold_out(Corpus(source, job.data, tokenizer))
-    except DataError:
-        return None
-    return (
-        validation.documents if validation.text.digest() == notes.get("validation_hash") else None
+        if validation.text.digest() == notes.get("validation_hash"):
+            return validation.documents
+    raise JobError(
+        "the run has no copy of its validation text, and its source no longer gives it; "
+        "add data.validation_source=TEXT, with text that it has not trained on"
     )

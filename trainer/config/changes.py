@@ -52,6 +52,8 @@ def continuation(job: Job, manifest: Manifest) -> tuple[Job, list[str]]:
         job = job.changed("schedule", warmup_steps=old.schedule.warmup_steps)
     if job.schedule.decay_steps is None and job.train.steps == old.train.steps:
         job = job.changed("schedule", decay_steps=old.schedule.decay_steps)
+    if old.data.stream == "auto":  # a branch leaves the choice to its first launch
+        old = old.changed("data", stream=job.data.stream)
     stream = old.data.stream if job.data.stream == "auto" else job.data.stream
     job = job.changed("data", version=old.data.version, stream=stream).resolved()
     last_stable = min(old.lr_schedule.last_stable_step, job.lr_schedule.last_stable_step)

@@ -117,6 +117,9 @@ def start_from(job: Job, folder: RunFolder, checkpoint: Checkpoint) -> Start:
     source = find_source(job.data.source, known, job.data.version)
     if known:
         differences = source.record.changes_since(known)
+        now, then = (each.shard_version or job.data.version for each in (source.record, known))
+        if now != then:
+            differences.append(f"its text was cut under data.version {now}, and not {then}")
     else:  # the checkpoint was copied here without the run's other files
         is_same = manifest.source_fingerprint == source.record.fingerprint
         differences = [] if is_same else ["its fingerprint differs"]
@@ -144,6 +147,12 @@ def start_from(job: Job, folder: RunFolder, checkpoint: Checkpoint) -> Start:
 def check_validation(start: Start, validation: Validation) -> None:
     """Refuse to resume with validation text that was drawn again and has come out otherwise."""
     if start.checkpoint and not start.validation_set:
+        if (
+            not start.checkpoint.record
+            and (status := read_status(start.folder))
+            and status.message == "branched"
+        ):
+            return  # release 0.1.0 left the parent's hash in a branch, whatever its source
         expected = start.folder.notes(start.checkpoint).get("validation_hash")
         if expected not in (None, validation.text.digest()):
             raise DataError(

@@ -26,6 +26,7 @@ from helpers import (
 from slotstack.data.errors import DataError
 from slotstack.data.order.held_out import draw_validation_set
 from slotstack.data.sources.listing import find_source
+from slotstack.trainer.errors import JobError
 from slotstack.trainer.run.folder import RunFolder
 
 RELEASED = Path(__file__).parents[2] / "format_1/mixed"
@@ -68,6 +69,8 @@ def test_the_way_forward_that_a_refusal_gives_works(tmp_path):
     advice = str(refusal.value).split("`")[1].replace("NEW_DIR", str(child := tmp_path / "child"))
     invoke(*shlex.split(advice)[1:])
     assert loss_of(child) == before == loss_of(tmp_path / "run")
+    train_here(child, ["run.stop_at_step=6"])
+    shutil.rmtree(child / "checkpoints/step_00000006")  # as if it had been killed before saving
     train_here(child)
     hashes = (RunFolder(str(each)).notes()["validation_hash"] for each in (child, tmp_path / "run"))
     assert len(set(hashes)) == 1 and len(metrics(child)) == 20
@@ -120,6 +123,19 @@ def test_a_branch_of_a_released_run_keeps_its_validation_text(released, corpus):
     invoke("branch", "drawn", "--to", "child", f"data.source={corpus}")
     assert loss_of("child") == loss_of("drawn")
     train_here("child")
+
+
+def test_a_released_run_whose_validation_text_is_lost_needs_other_text(released):
+    write_jsonl(Path("corpus/train.jsonl"), sentences(30))
+    with pytest.raises(JobError, match=r"add data\.validation_source"):
+        invoke("branch", "drawn", "--to", "child", "data.source=corpus")
+
+
+def test_a_run_does_not_move_to_shards_that_were_cut_by_other_rules(tmp_path, corpus):
+    train(tmp_path / "run", corpus, "run.stop_at_step=2")
+    invoke("tokenize", "tiny", f"data.source={corpus}", "data.version=1", "--out", tmp_path / "old")
+    with pytest.raises(DataError, match=r"under data\.version 1"):
+        train_here(tmp_path / "run", [f"data.source={tmp_path}/old"])
 
 
 def test_a_new_run_leaves_out_the_test_split_of_released_shards(released):
