@@ -75,7 +75,7 @@ def branch(
     starts_over = bool(new or changes.keys() & _REORDERING)
     if starts_over:
         said.append("the data starts from the beginning of its new order")
-    if is_redrawn := "data.validation_source" in asked or "data.validation_tokens" in changes:
+    if "data.validation_source" in asked or "data.validation_tokens" in changes:
         held_out = None
         said.append("the validation text is drawn anew, and the parent may have trained on it")
     elif starts_over and not held_out:  # the parent predates stored validation sets
