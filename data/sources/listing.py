@@ -1,34 +1,29 @@
-"""`find_source` lists a source's files in order, and records what they hold."""
+"""`find_source` lists a source's files in order."""
 
 import glob
 import os
 import posixpath
 import re
 from collections.abc import Container, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import fsspec
-import xxhash
 from fsspec import AbstractFileSystem
 from fsspec.implementations.local import LocalFileSystem
-from pydantic import BaseModel
 from tqdm import tqdm
 
-from ..cache import cached, file_digest
-from ..errors import CacheError, DataError
+from ..errors import DataError
 from ..formats import FORMATS, shards
 from ..network import cancelling_pool, retry
 from ..settings import VERSION
 from . import folders, hub
 from .built_in import STDLIB, STDLIB_FOLDER, built_in_file
 from .files import SourceFile, split_name
+from .record import LISTING_MINUTES, FileRecord, SourceRecord, record_of
 
-_LISTING_MINUTES = 2  # short, because a mistyped host looks just like an outage
-_END_BYTES = 2**16
 _OF_A_RUN = re.compile(
     r"(.*)/(metrics\.jsonl|(source|status|tokenizer|validation)\.json|job\.yaml"
     r"|validation_set\.safetensors"
@@ -36,49 +31,6 @@ _OF_A_RUN = re.compile(
 )
 
 Info = dict[str, Any]  # as fsspec describes a file
-
-
-class FileRecord(BaseModel, frozen=True):
-    name: str
-    size: int
-    digest: str  # of the first and last bytes; on the Hub, the Hub's own
-    whole_digest: str | None = None  # where the file is on this machine
-    version: str | None = None  # where it is in a bucket, which tells of an edit at the same place
-
-    def same_content(self, other: "FileRecord") -> bool:
-        return (self.size, self.digest) == (other.size, other.digest) and (
-            len({self.whole_digest, other.whole_digest} - {None}) < 2
-        )
-
-
-class SourceRecord(BaseModel, frozen=True):
-    """A run keeps this record of its source, so that a resume can tell whether it is the same."""
-
-    name: str
-    commit: str | None = None
-    files: list[FileRecord]
-    shard_version: int | None = None  # the `data.version` that made it, if it is token shards
-
-    @property
-    def fingerprint(self) -> str:
-        contents = [(file.size, file.digest, file.whole_digest) for file in self.files]
-        return xxhash.xxh3_64_hexdigest(repr(contents).encode())
-
-    def changes_since(self, old: "SourceRecord") -> list[str]:
-        """List what differs. Files with the same contents in the same order may have moved."""
-
-        def is_same(now: FileRecord, then: FileRecord) -> bool:
-            is_rewritten = self.name == old.name and len({now.version, then.version} - {None}) > 1
-            return now.same_content(then) and not is_rewritten
-
-        if len(self.files) == len(old.files) and all(map(is_same, self.files, old.files)):
-            return []
-        now, then = ({file.name: file for file in record.files} for record in (self, old))
-        return [
-            *(f"{name} is gone" for name in then if name not in now),
-            *(f"{name} is new" for name in now if name not in then),
-            *(f"{n} has changed" for n in now if n in then and not is_same(now[n], then[n])),
-        ]
 
 
 @dataclass(frozen=True)
@@ -102,7 +54,7 @@ def find_source(name: str, known: SourceRecord | None = None, version: int = VER
     """List a source. `known` is a run's record: it pins a Hub data set to its first listing."""
     try:
         if built_in := built_in_file(name):
-            return Source([built_in], SourceRecord(name=name, files=[_record(built_in)]))
+            return Source([built_in], SourceRecord(name=name, files=[record_of(built_in)]))
         if hub_name := _as_hub_name(name):
             return _on_hub(name, hub_name, known if known and known.name == name else None, version)
         url = str(STDLIB_FOLDER / "*.py") if name == STDLIB else name
@@ -111,7 +63,7 @@ def find_source(name: str, known: SourceRecord | None = None, version: int = VER
         if index := shards.find_index(files):
             return _of_shards(name, files, index, version)
         with cancelling_pool(8) as pool:
-            record = SourceRecord(name=name, files=list(pool.map(_record, files)))
+            record = SourceRecord(name=name, files=list(pool.map(record_of, files)))
         return Source(files, record, left_out=left_out)
     except (OSError, ValueError, ImportError) as error:
         raise DataError(f"cannot read data.source {name}: {error}") from error
@@ -141,7 +93,7 @@ def _as_hub_name(name: str) -> hub.HubName | None:
 
 
 def _on_hub(name: str, hub_name: hub.HubName, known: SourceRecord | None, version: int) -> Source:
-    commit = known.commit if known and known.commit else hub.pin(hub_name, _LISTING_MINUTES)
+    commit = known.commit if known and known.commit else hub.pin(hub_name, LISTING_MINUTES)
     fs, root = fsspec.url_to_fs(hub_name.root(commit))
     left_out: dict[str, list[int]] = {}
     if known:
@@ -149,12 +101,12 @@ def _on_hub(name: str, hub_name: hub.HubName, known: SourceRecord | None, versio
     else:
         if hub_name.files is None:
             paths = [
-                f"{root}/{path}" for path in hub.split_files(hub_name, commit, _LISTING_MINUTES)
+                f"{root}/{path}" for path in hub.split_files(hub_name, commit, LISTING_MINUTES)
             ]
         else:
             found, left_out = _matching(fs, f"{root}/{hub_name.files}", name, version=version)
             paths = [file.path for file in found]
-        infos = retry(lambda: [fs.info(path) for path in paths], name, _LISTING_MINUTES)
+        infos = retry(lambda: [fs.info(path) for path in paths], name, LISTING_MINUTES)
         listed = [(i["name"].removeprefix(f"{root}/"), i["size"], i["blob_id"]) for i in infos]
     listed.sort(key=lambda entry: _sort_key(entry[0]))
     files = [SourceFile(fs, f"{root}/{path}", path, size, blob) for path, size, blob in listed]
@@ -173,7 +125,7 @@ def _matching(
     """Return the files to read, and the sizes of those that are left out, by the reason."""
     try:
         listing = partial(_list, fs, pattern, source, known, version)
-        infos, left_out = retry(listing, source, _LISTING_MINUTES)
+        infos, left_out = retry(listing, source, LISTING_MINUTES)
     except FileNotFoundError as error:
         raise DataError(
             f"data.source {source} does not exist ({error.filename or error})"
@@ -230,7 +182,8 @@ def _list(
             folders.require_most(source, sizes, reasons)
         infos |= {found[path]["name"]: found[path] for path in sizes if path not in reasons}
         for path, reason in reasons.items():
-            left_out.setdefault(reason, []).append(sizes[path])
+            if found[path]["name"] not in infos:  # a glob may match it by itself too
+                left_out.setdefault(reason, []).append(sizes[path])
     return {path: info for path, info in infos.items() if not _is_index(path, infos)}, left_out
 
 
@@ -259,27 +212,3 @@ def _check_formats(files: list[SourceFile]) -> None:
             raise DataError(f"{file.name} is read by position, so it must be decompressed first")
         if file.size is None:
             raise DataError(f"the server does not give the size of {file.name}; download it")
-
-
-def _whole_digest(file: SourceFile) -> str:
-    def write(note: Path) -> None:
-        note.write_text(file_digest(file.path))
-
-    if file.size >= 2**26:
-        with suppress(CacheError):
-            return cached("digests", file.stamp, write).read_text()
-    return file_digest(file.path)
-
-
-def _record(file: SourceFile) -> FileRecord:
-    ends = file.read(0, _END_BYTES, _LISTING_MINUTES)
-    ends += file.read(max(_END_BYTES, file.size - _END_BYTES), file.size, _LISTING_MINUTES)
-    is_local = isinstance(file.fs, LocalFileSystem)
-    whole, version = (_whole_digest(file), None) if is_local else (None, file.version)
-    if file.suffix == ".bin" and (index := file.beside(".idx", _LISTING_MINUTES)):
-        of_index = _record(index)
-        ends, whole = ends + of_index.digest.encode(), whole and f"{whole}{of_index.whole_digest}"
-    digest = xxhash.xxh3_64_hexdigest(ends)
-    return FileRecord(
-        name=file.name, size=file.size, digest=digest, whole_digest=whole, version=version
-    )

@@ -225,7 +225,7 @@ def test_a_stream_gives_a_batch_before_any_file_is_fetched_whole(hub, tmp_path, 
     monkeypatch.setattr("slotstack.data.order.held_out._PRIOR_TOKENS", 1000)
     monkeypatch.setattr("slotstack.data.formats.chunks._CHUNK_DOCUMENTS", 5)
     monkeypatch.setattr("slotstack.data.formats.chunks._STREAM_BYTES", 2**13)
-    monkeypatch.setattr("slotstack.data.sources.listing._END_BYTES", 10)
+    monkeypatch.setattr("slotstack.data.sources.record._END_BYTES", 10)
     files = {
         f"{n}.jsonl": write_jsonl(tmp_path / f"{n}.jsonl", sentences(4000, n)).read_bytes()
         for n in range(4)

@@ -12,7 +12,8 @@ from ...data.order.held_out import hold_out
 from ...data.order.stream import Cursor
 from ...data.order.validation_set import ValidationSet
 from ...data.settings import VERSION
-from ...data.sources.listing import SourceRecord, find_source
+from ...data.sources.listing import find_source
+from ...data.sources.record import SourceRecord
 from ...data.tokenizer import Tokenizer
 from ...trainer.config.changes import differences, stored_job
 from ...trainer.config.job import Job
@@ -65,28 +66,21 @@ def branch(
     changes = differences(old, job)
     if fixed := [text for key, text in changes.items() if key.startswith(_FIXED)]:
         raise JobError(f"a checkpoint cannot be carried over these changes: {', '.join(fixed)}")
-    said = [f"branched {run} at step {manifest.step}: {', '.join(changes.values())}"]
-    if "data.validation_tokens" in changes and not asked.keys() & {
-        "data.source",
-        "data.validation_source",
-    }:
+    names_text = asked.keys() & {"data.source", "data.validation_source"}
+    if "data.validation_tokens" in changes and not names_text:
         raise JobError("data.validation_tokens cannot change: it decides what was trained on")
-    new = _other_source(job, record) if "data.source" in asked else None
-    starts_over = bool(new or changes.keys() & _REORDERING)
-    if starts_over:
-        said.append("the data starts from the beginning of its new order")
-    if "data.validation_source" in asked or "data.validation_tokens" in changes:
+    other = _other_source(job, record) if "data.source" in asked else None
+    starts_over = bool(other or changes.keys() & _REORDERING)
+    is_redrawn = "data.validation_source" in asked or "data.validation_tokens" in changes
+    if is_redrawn:
         held_out = None
-        said.append("the validation text is drawn anew, and the parent may have trained on it")
     elif starts_over and not held_out:  # the parent predates stored validation sets
         held_out = _drawn_again(old, record, tokenizer, notes)
-    if said[1:] or "data.context" in changes:
+    if starts_over or is_redrawn or "data.context" in changes:
         notes.pop("validation_hash", None)
-    if new:  # with no cursor to keep, it takes today's rules
-        record, job = (
-            new,
-            job.changed("data", version=VERSION, stream=asked.get("data.stream", "auto")),
-        )
+    if other:  # with no cursor to keep, it takes today's rules
+        record = other
+        job = job.changed("data", version=VERSION, stream=asked.get("data.stream", "auto"))
     manifest = replace(
         manifest,
         job=job.model_dump(),
@@ -107,7 +101,12 @@ def branch(
         files = child.describe(job, record, tokenizer, held_out, notes)
         files[METRICS_FILE] = MetricsLog(child, rows).content()
         child.checkpoints.write(Checkpoint(manifest, checkpoint.tensors, files))
-    return [*said, f"train it with: slotstack train {to}"]
+    return [
+        f"branched {run} at step {manifest.step}: {', '.join(changes.values())}",
+        *["the data starts from the beginning of its new order"] * starts_over,
+        *["the validation text is drawn anew, and the parent may have trained on it"] * is_redrawn,
+        f"train it with: slotstack train {to}",
+    ]
 
 
 def _branched_job(old: Job, step: int, decay: int | None, asked: dict[str, Any]) -> Job:
@@ -130,7 +129,8 @@ def _branched_job(old: Job, step: int, decay: int | None, asked: dict[str, Any])
 
 def _other_source(job: Job, old: SourceRecord | None) -> SourceRecord | None:
     """Return the record of the branch's source, if its content is not that of the parent's."""
-    if old and not find_source(job.data.source, None, job.data.version).record.changes_since(old):
+    new = find_source(job.data.source, None, job.data.version).record
+    if old and not new.changes_since(old, job.data.version):
         return None
     return find_source(job.data.source).record
 

@@ -21,7 +21,8 @@ from ...data.order.held_out import draw_validation_set
 from ...data.order.sampling import draw_sample
 from ...data.order.validation_set import ValidationSet
 from ...data.settings import DataSettings
-from ...data.sources.listing import SourceRecord, find_source
+from ...data.sources.listing import find_source
+from ...data.sources.record import SourceRecord
 from ...data.tokenizer import BUILT_IN, Tokenizer, Tokens, TrainedTokenizer
 from ...model import LanguageModel, loading
 from ...model.generation import generate
@@ -148,7 +149,7 @@ class Trained:
         """Return the validation set of a run that has no copy of it."""
         known = None if settings.validation_source else self.source
         found = find_source(settings.validation_source or settings.source, known, settings.version)
-        if known and (changes := found.record.changes_since(known)):
+        if known and (changes := found.record.changes_since(known, settings.version)):
             raise DataError(f"{settings.source} is not as it was in training: {changes[0]}")
         return draw_validation_set(Corpus(found, settings, self.tokenizer))
 

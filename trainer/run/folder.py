@@ -14,7 +14,7 @@ from ...checkpoints.folder import Folder
 from ...checkpoints.store import Checkpoint, CheckpointStore
 from ...data.cache import cache_path
 from ...data.order.validation_set import VALIDATION_SET_FILE, ValidationSet
-from ...data.sources.listing import SourceRecord
+from ...data.sources.record import SourceRecord
 from ...data.tokenizer import TOKENIZER_FILE, Tokenizer, TrainedTokenizer, load_tokenizer
 from ..config.changes import stored_job
 from ..config.job import Job

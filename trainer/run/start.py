@@ -15,7 +15,8 @@ from ...data.order.corpus import Corpus
 from ...data.order.held_out import CorpusStatistics, Validation
 from ...data.order.stream import Cursor, Order
 from ...data.order.validation_set import ValidationSet
-from ...data.sources.listing import Source, SourceRecord, find_source
+from ...data.sources.listing import Source, find_source
+from ...data.sources.record import SourceRecord
 from ...data.tokenizer import TOKENIZER_FILE, Tokenizer, load_tokenizer
 from ...model.catalog import build
 from ..config.changes import continuation, stored_job
@@ -116,10 +117,7 @@ def start_from(job: Job, folder: RunFolder, checkpoint: Checkpoint) -> Start:
     known = folder.source_record(checkpoint)
     source = find_source(job.data.source, known, job.data.version)
     if known:
-        differences = source.record.changes_since(known)
-        now, then = (each.shard_version or job.data.version for each in (source.record, known))
-        if now != then:
-            differences.append(f"its text was cut under data.version {now}, and not {then}")
+        differences = source.record.changes_since(known, job.data.version)
     else:  # the checkpoint was copied here without the run's other files
         is_same = manifest.source_fingerprint == source.record.fingerprint
         differences = [] if is_same else ["its fingerprint differs"]
