@@ -18,15 +18,15 @@ SET_UPS = {
 }
 
 if __name__ == "__main__":
-    # Every norm reads as zero here, so the threshold is put below that at one step.
-    is_spike = SpikeDetector.is_spike
+    # Every norm reads as zero here, so one step is declared a spike.
+    observe = SpikeDetector.observe
 
-    def with_a_spike(watch, step, gradient):
-        watch._threshold = lambda: -1 if step == 3 else 1
-        watch._history.append(0)
-        return is_spike(watch, step, gradient)
+    def with_a_spike(detector, step, gradient):
+        detector._norm.is_far_below = lambda _: step == 3
+        detector._norm.add(1)
+        return observe(detector, step, gradient)
 
-    SpikeDetector.is_spike = with_a_spike
+    SpikeDetector.observe = with_a_spike
     ranks = Ranks()
     for name, set_up in SET_UPS.items():
         for limit in ("run.stop_at_step=4", "run.stop_at_step=null"):
