@@ -46,7 +46,13 @@ def toured(tmp_path_factory, corpus):
     return folder_of
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "slotstack",
+        *(pytest.param(kind, marks=pytest.mark.long) for kind in ("transformer", "zeropoint")),
+    ],
+)
 def test_each_architecture_and_engine_does_all_that_a_run_does(toured, kind):
     for set_up in ("ddp", "muon", "zero1", "zero2"):
         run = RunFolder(str(toured(kind) / set_up))
@@ -82,6 +88,7 @@ def test_the_main_job_keeps_to_its_budgets(tmp_path, settings):
     assert hidden / reduced > 0.6  # the tied embedding, which comes last, is 27%
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("job", "launches", "moved"), [("baseline_236m", 530, 130), ("zeropoint_236m", 2272, 170)]
 )

@@ -131,7 +131,8 @@ def test_the_launcher_line_is_never_evaluated(tmp_path):
         ("schedule: {warmup_steps: 399}", "do not fit in train.steps"),
         ("data: {source: [a, b]}", "data.source cannot be"),
         ("run: {seed: " + "[" * 30_000 + "]" * 30_000 + "}", "nested too deeply|nesting depth"),
-        ("run: {seed:  " + "[" * 900 + "]" * 900 + "}", "nested too deeply|nesting depth"),
+        # Whether this one parses depends on the recursion limit, which libraries raise.
+        ("run: {seed:  " + "[" * 900 + "]" * 900 + "}", "nested too deeply|run.seed cannot be"),
         ("train: {steps: !!int [1]}", "not YAML"),
         ("#" * 70_000, "too large"),
     ],

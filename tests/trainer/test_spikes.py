@@ -42,6 +42,7 @@ SABOTAGED = Path(__file__).with_name("sabotaged.py")
 SCRIPT = "</pre><script>document.title='run'</script>"
 PLANTED = 700  # this document's number
 SETTINGS = ["data.context=128", "train.batch_tokens=512", "data.probe_rate=0", "train.steps=150"]
+SETTINGS += ["data.version=1"]  # in whose order the planted batch is a spike of the gradient
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +51,7 @@ def planted(tmp_path_factory):
     texts = sentences(1500)
     texts[PLANTED] = SCRIPT + "Z" * 75
     source = write_jsonl(tmp_path_factory.mktemp("planted") / "<i>corpus.jsonl", texts)
-    corpus = open_corpus(source, context=128, validation_tokens=640, probe_rate=0)
+    corpus = open_corpus(source, context=128, validation_tokens=640, probe_rate=0, version=1)
     validation = hold_out(corpus)
     for seed in range(5000):
         for batch in islice(training_batches(corpus, validation, Order(seed, 4)), 60, 140):

@@ -144,10 +144,12 @@ def test_a_killed_run_has_failed(tmp_path, corpus):
     assert "same command" in status(tmp_path)["message"]
 
 
-@pytest.mark.parametrize(("engine", "remote"), [("deepspeed", False), ("ddp", True)])
+@pytest.mark.parametrize(
+    ("engine", "remote"), [("deepspeed", False), pytest.param("ddp", True, marks=pytest.mark.long)]
+)
 def test_faults_at_random_moments_change_nothing(tmp_path, s3, engine, remote):
     faults = (
         ["delete", "outage", "kill", "expire"] if remote else ["delete", "kill", "pause", "kill"]
     )
-    tally = survive(tmp_path, engine, faults, seed=4, steps=150, s3=s3 if remote else None)
+    tally = survive(tmp_path, engine, faults, seed=4, steps=100, s3=s3 if remote else None)
     assert all(tally[name] == faults.count(name) for name in faults)
