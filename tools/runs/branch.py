@@ -66,10 +66,9 @@ def branch(
     changes = differences(old, job)
     if fixed := [text for key, text in changes.items() if key.startswith(_FIXED)]:
         raise JobError(f"a checkpoint cannot be carried over these changes: {', '.join(fixed)}")
-    names_text = asked.keys() & {"data.source", "data.validation_source"}
-    if "data.validation_tokens" in changes and not names_text:
-        raise JobError("data.validation_tokens cannot change: it decides what was trained on")
     other = _other_source(job, record) if "data.source" in asked else None
+    if "data.validation_tokens" in changes and not (other or "data.validation_source" in asked):
+        raise JobError("data.validation_tokens cannot change: it decides what was trained on")
     starts_over = bool(other or changes.keys() & _REORDERING)
     is_redrawn = "data.validation_source" in asked or "data.validation_tokens" in changes
     if is_redrawn:

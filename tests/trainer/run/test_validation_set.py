@@ -58,6 +58,13 @@ def test_the_validation_source_is_read_only_once(tmp_path, corpus):
     )
 
 
+def test_naming_the_same_source_does_not_let_a_branch_draw_validation_anew(tmp_path, corpus):
+    train(tmp_path / "run", corpus, "run.stop_at_step=1")
+    changes = f"data.source={corpus}", "data.validation_tokens=1280"
+    with pytest.raises(JobError, match="cannot change"):
+        invoke("branch", tmp_path / "run", "--to", tmp_path / "child", *changes)
+
+
 def test_the_way_forward_that_a_refusal_gives_works(tmp_path):
     (source := tmp_path / "my text").mkdir()
     write_jsonl(source / "a.jsonl", sentences(200))
