@@ -24,10 +24,13 @@ def _has_step(spec: Spec, kind: str, *stages: str) -> bool:
     return f'"type": "{kind}"' in json.dumps([spec.get(stage) for stage in stages])
 
 
+def _is_byte_level(spec: Spec) -> bool:
+    return _has_step(spec, "ByteLevel", "pre_tokenizer", "decoder")
+
+
 def has_byte_tokens(spec: Spec) -> bool:
     """Say whether a token may hold part of a character."""
-    is_byte_level = _has_step(spec, "ByteLevel", "pre_tokenizer", "decoder")
-    return is_byte_level or bool(spec["model"].get("byte_fallback"))
+    return _is_byte_level(spec) or bool(spec["model"].get("byte_fallback"))
 
 
 def adds_a_space(spec: Spec) -> bool:
@@ -39,7 +42,7 @@ def adds_a_space(spec: Spec) -> bool:
 def token_bytes(spec: Spec, vocabulary: Mapping[str, int]) -> list[bytes]:
     """Return the bytes that each id stands for, as far as the tokenizer keeps them."""
     model, added = spec["model"], {token["content"] for token in spec.get("added_tokens") or ()}
-    is_byte_level = _has_step(spec, "ByteLevel", "pre_tokenizer", "decoder")
+    is_byte_level = _is_byte_level(spec)
     byte_of = {character: byte for byte, character in _byte_level_alphabet().items()}
     inner, last = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
 

@@ -41,7 +41,6 @@ SIDE_FILES = (
     "status.json",
     "validation.json",
     "validation_set.safetensors",
-    ".lock",
 )
 ON_DISK = {"kill": 3, "kill early": 1, "pause": 4, "take over": 1, "delete": 7, "fill": 4}
 ON_S3 = {
@@ -158,7 +157,7 @@ class Campaign:
         assert any(each in output for each in reasons), output
 
     def delete(self):
-        for name in self.draw.sample(SIDE_FILES, self.draw.randint(1, 3)):
+        for name in self.draw.sample((*SIDE_FILES, ".lock"), self.draw.randint(1, 3)):
             self.run.remove(name)
 
     def fill(self):
@@ -193,7 +192,7 @@ def survive(folder, engine, faults, seed, steps, s3=None, disk=None):
                 if faults and campaign.run.checkpoints.steps():
                     getattr(campaign, faults[0].replace(" ", "_"))()
                     tally[faults.pop(0)] += 1
-        if not {*SIDE_FILES[:-1]} <= {*campaign.run.names()}:  # deleted as the run was ending
+        if not {*SIDE_FILES} <= {*campaign.run.names()}:  # deleted as the run was ending
             torchrun(campaign.arguments, 2)
         assert_same_run(url, folder / "unbroken")
         assert read_status(campaign.run).state == "done"

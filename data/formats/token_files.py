@@ -60,7 +60,7 @@ def parts(file: SourceFile, settings: DataSettings, tokenizer: Tokenizer) -> Par
         if file.size != _HEADER_BYTES + count * tokens.dtype.itemsize:
             raise DataError(f"its header promises {count:,} tokens, and it has {file.size:,} bytes")
     elif index := file.beside(".idx", settings.outage_minutes):
-        return _by_index(index, opened)
+        return _by_index(index, opened, settings.outage_minutes)
     else:
         tokens = opened(_guess_type(start, tokenizer))
         if file.size % tokens.dtype.itemsize:
@@ -130,9 +130,10 @@ def _passages(file: _TokenFile, start: int) -> Fetched:
     return Fetched([each[at : at + size] for each in pieces for at in range(0, len(each), size)])
 
 
-def _by_index(index: SourceFile, opened: Callable[[np.dtype[Any]], _TokenFile]) -> Parts:
+def _by_index(
+    index: SourceFile, opened: Callable[[np.dtype[Any]], _TokenFile], minutes: float
+) -> Parts:
     """Cut by Megatron's index: sequences' lengths, their places, and each document's first."""
-    minutes = opened(np.dtype("u1")).settings.outage_minutes
     header = index.read(0, _INDEX_HEADER.size, minutes).ljust(_INDEX_HEADER.size)
     magic, version, code, sequences, edges = _INDEX_HEADER.unpack(header)
     if (magic, version) != (b"MMIDIDX\0\0", 1) or code not in _MEGATRON_TYPES:

@@ -131,7 +131,7 @@ def _other_source(job: Job, old: SourceRecord | None) -> SourceRecord | None:
     new = find_source(job.data.source, None, job.data.version).record
     if old and not new.changes_since(old, job.data.version):
         return None
-    return find_source(job.data.source).record
+    return new if job.data.version == VERSION else find_source(job.data.source).record
 
 
 def _drawn_again(

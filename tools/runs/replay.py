@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from tqdm import trange
 
-from ...data.order.validation_set import VALIDATION_SET_FILE, ValidationSet
 from ...trainer.config.job import Job
 from ...trainer.config.job_file import load_job
 from ...trainer.distributed.engine import Engine
@@ -81,7 +80,7 @@ def _start_before(step: int, job: Job, folder: RunFolder) -> Start:
         return start_from(job, folder, folder.checkpoints.chosen(earlier[-1]))
     if origin := folder.notes().get("branched_from"):
         raise JobError(f"{folder.url} has no checkpoint before step {step}; try {origin['run']}")
-    held_out = ValidationSet.decode(folder.read(VALIDATION_SET_FILE))
+    held_out = folder.validation_set()
     return replace(fresh_start(job, folder, folder.source_record()), validation_set=held_out)
 
 

@@ -62,7 +62,7 @@ class RunFolder(Folder):
             log.warning("passing over %s/%s, which is damaged", self.url, SOURCE_FILE)
             return None
 
-    def validation_set(self, checkpoint: Checkpoint) -> ValidationSet | None:
+    def validation_set(self, checkpoint: Checkpoint | None = None) -> ValidationSet | None:
         return ValidationSet.decode(self.copy_of(VALIDATION_SET_FILE, checkpoint))
 
     def rows(self, checkpoint: Checkpoint) -> list[Row]:

@@ -5,6 +5,7 @@ import logging
 import shutil
 
 import pytest
+from faults import SIDE_FILES
 from helpers import (
     assert_same_run,
     at_steps,
@@ -25,14 +26,6 @@ from slotstack.trainer.errors import Diverged, JobError, RunFailed
 from slotstack.trainer.run.folder import RunFolder
 from slotstack.trainer.run.status import read_status
 
-SIDE_FILES = [
-    "metrics.jsonl",
-    "job.yaml",
-    "source.json",
-    "status.json",
-    "validation.json",
-    "validation_set.safetensors",
-]
 DAMAGE = {
     "removed": lambda path: path.unlink(),
     "cut short": lambda path: path.write_bytes(path.read_bytes()[: path.stat().st_size // 4]),
